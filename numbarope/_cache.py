@@ -1,5 +1,6 @@
 """The disk cache of compiled kernels, shared by the backends. It is disposable and never raises."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -58,13 +59,30 @@ def fetch(key: object, build: Callable[[], bytes]) -> bytes:
 
 
 @functools.cache
-def source_digest(package: Path) -> str:
-    """A digest of all the Python under `package`, so that editing any helper misses the cache."""
-    digest = hashlib.sha256()
-    for path in [*sorted(package.rglob("*.py")), Path(__file__).with_name("_plan.py")]:
-        if path.is_file():  # Editors leave dangling links, such as `.#norm.py`, as their locks.
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()
+def source_digest(package: Path, *skipped: str) -> str:
+    """A digest of the code under `package`, so that editing any helper misses the cache.
+
+    Comments, docstrings and layout don't count, nor do the files and folders named in `skipped`.
+    """
+    paths = [p for p in package.rglob("*.py") if p.relative_to(package).parts[0] not in skipped]
+    paths = [*sorted(paths), Path(__file__).with_name("_plan.py")]
+    # Editors leave dangling links, such as `.#norm.py`, as their locks.
+    sources = [path.read_bytes() for path in paths if path.is_file()]
+    # Parsing takes a hundred times as long as hashing, so its result is an entry too.
+    texts = [hashlib.sha256(source).digest() for source in sources]
+    return fetch(texts, lambda: hashlib.sha256(b"".join(map(_code_of, sources))).digest()).hex()
+
+
+def _code_of(source: bytes) -> bytes:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [statement for statement in node.body if not _is_docstring(statement)]
+    return ast.dump(tree).encode()
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def _seal(name: str, data: bytes) -> bytes:

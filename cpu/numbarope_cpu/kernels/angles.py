@@ -5,7 +5,7 @@ from typing import Any
 
 from numbarope_cpu.arguments import ABSENT, WORD, Angles
 from numbarope_cpu.kernels.calls import locate, read_index
-from numbarope_cpu.primitives.jit import Compiled, inline, shared
+from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
 from numbarope_cpu.primitives.rows import rows_of
 from numbarope_cpu.primitives.vectors import conversion_to, polynomial, where
 from numbarope_cpu.variants import Format, Tiling
@@ -16,14 +16,14 @@ _EIGHTH_TURN = 1 << 61
 _RADIANS_PER_UNIT = math.tau / 2**64
 
 
-@shared
+@lru_cache
 def angles_of(tables: tuple[Format, Format] | None, tiling: Tiling) -> Compiled:
     """Makes `fill_angles`, which writes one token's angles to a row each of `cos` and `sin`."""
     pairs, lanes = tiling.length, tiling.lanes
     integers = _integer_rows(tiling)
     cos_sin = _looked_up(tables, tiling) if tables else _computed(tiling)
 
-    @inline
+    @njit
     def fill_angles(
         addresses: int,
         angles: Angles,
@@ -59,7 +59,7 @@ def _integer_rows(tiling: Tiling) -> Compiled:
 def _looked_up(tables: tuple[Format, Format], tiling: Tiling) -> Compiled:
     cos_rows, sin_rows = (rows_of(table, tiling) for table in tables)
 
-    @inline
+    @njit
     def cos_sin(addresses: int, at: Angles, axis: int, batch: int, position: int, pair: int) -> Any:
         cos = cos_rows(locate(addresses, at.cos, axis, batch, position), 0, at.cos.strides.step, 0)
         sin = sin_rows(locate(addresses, at.sin, axis, batch, position), 0, at.sin.strides.step, 0)
@@ -74,7 +74,7 @@ def _computed(tiling: Tiling) -> Compiled:
     cos_series = polynomial([(-1) ** n / math.factorial(2 * n) for n in terms])
     sin_series = polynomial([(-1) ** n / math.factorial(2 * n + 1) for n in terms])
 
-    @inline
+    @njit
     def cos_sin(addresses: int, at: Angles, axis: int, batch: int, position: int, pair: int) -> Any:
         turns = integers(locate(addresses, at.cos, 0, 0, 0), 0, WORD, False)
         # The product wraps, which drops the whole turns exactly.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from numbarope_cpu.arguments import INT32, INT64, WORD, Array, Call, size_of
-from numbarope_cpu.primitives.jit import Compiled, inline
+from numbarope_cpu.primitives.jit import Compiled, njit
 from numbarope_cpu.primitives.scalars import (
     fetch_add,
     finish_stores,
@@ -38,7 +38,7 @@ def kernel_of(work: Compiled) -> Kernel:
     return kernel
 
 
-@inline
+@njit
 def _begin(call: Call) -> tuple[int, int]:
     if not call.team.progress:
         return 0, call.units
@@ -49,7 +49,7 @@ def _begin(call: Call) -> tuple[int, int]:
     return chunk
 
 
-@inline
+@njit
 def _claim_next(call: Call, finished: int) -> tuple[int, int]:
     """The next chunk. With none left, the caller waits for the others, and a worker lingers."""
     team = call.team
@@ -70,13 +70,13 @@ def _claim_next(call: Call, finished: int) -> tuple[int, int]:
     return 0, 0
 
 
-@inline
+@njit
 def least(a: int, b: int) -> int:
     """Numba's own `min` would go through its full, slow pipeline."""
     return a if a < b else b
 
 
-@inline
+@njit
 def locate(addresses: int, array: Array, outer: int, middle: int, inner: int) -> int:
     """The address of a row of `array`."""
     strides = array.strides
@@ -84,7 +84,7 @@ def locate(addresses: int, array: Array, outer: int, middle: int, inner: int) ->
     return first + outer * strides.outer + middle * strides.middle + inner * strides.inner
 
 
-@inline
+@njit
 def read_index(addresses: int, array: Array, middle: int, inner: int, column: int) -> int:
     address = locate(addresses, array, 0, middle, inner) + column * array.strides.step
     value: int = read_int64(address) if array.index_type == INT64 else read_uint32(address)

@@ -6,7 +6,7 @@ from numbarope_cpu.arguments import Call
 from numbarope_cpu.kernels.calls import Kernel, kernel_of, least, read_index
 from numbarope_cpu.kernels.norm import add_square, inverse_rms_of, scales_of
 from numbarope_cpu.kernels.tiles import Run, gains_of, part_at, prefetcher, read_job, runs_of, walk
-from numbarope_cpu.primitives.jit import Compiled, inline
+from numbarope_cpu.primitives.jit import Compiled, njit
 from numbarope_cpu.primitives.rows import (
     Pairing,
     copy_bits,
@@ -31,7 +31,7 @@ def build(variant: HeadVariant) -> Kernel:
     copy = _pass_through(variant, 0, variant.width, norm=False)
     splits_gains = norm and variant.interleaved
 
-    @inline
+    @njit
     def visit(
         call: Call, addresses: int, index: int, run: Run, cos: Any, sin: Any, gains: Any
     ) -> None:
@@ -59,7 +59,7 @@ def build(variant: HeadVariant) -> Kernel:
 
     walk_tokens = walk(variant, visit)
 
-    @inline
+    @njit
     def work(call: Call, addresses: int, first: int, last: int) -> None:
         gains = new_gains()
         fill_gains(call, addresses, gains)
@@ -82,7 +82,7 @@ def transform_of(variant: HeadVariant, norm: bool) -> Compiled:
     pass_before = _pass_through(variant, 0, start, norm)
     pass_after = _pass_through(variant, variant.width - after, after, norm)
 
-    @inline
+    @njit
     def transform(
         source: Any, target: Any, row: int, scale: float, gain: Any, cos: Any, sin: Any
     ) -> None:
@@ -112,7 +112,7 @@ def _pair_splitter(variant: HeadVariant) -> Compiled:
     pairs, lanes = variant.pairs, variant.tiling.lanes
     new_row, (paired, in_halves) = scratch_of(variant.tiling), _pairings(variant)
 
-    @inline
+    @njit
     def split_pairs(gains: Any) -> None:
         spare = in_halves(new_row())
         for row in range(2):
@@ -130,7 +130,7 @@ def _pass_through(variant: HeadVariant, start: int, length: int, norm: bool) -> 
     piece = window(start, length)
     rounded = rounding_to(variant.data.dtype if variant.round_before_weight else None)
 
-    @inline
+    @njit
     def pass_through(source: Any, target: Any, row: int, scale: float, gain: Any) -> None:
         for column in range(0, length, lanes):
             if norm:

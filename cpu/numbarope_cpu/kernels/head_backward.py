@@ -8,7 +8,7 @@ from numbarope_cpu.kernels.head import transform_of
 from numbarope_cpu.kernels.norm import times_gain
 from numbarope_cpu.kernels.norm_backward import norm_backward_of, partials_of, share_of
 from numbarope_cpu.kernels.tiles import Run, gains_of, part_at, prefetcher, read_job, runs_of, walk
-from numbarope_cpu.primitives.jit import inline
+from numbarope_cpu.primitives.jit import njit
 from numbarope_cpu.primitives.rows import every, scratch_of, skip
 from numbarope_cpu.variants import HeadVariant, group_of
 
@@ -23,7 +23,7 @@ def build(variant: HeadVariant) -> Kernel:
     fetch_ahead = prefetcher(variant.tiling, group)
     partial_at, clear = partials_of(variant)
 
-    @inline
+    @njit
     def visit(
         call: Call, addresses: int, index: int, run: Run, cos: Any, sin: Any, state: Any
     ) -> None:
@@ -46,7 +46,7 @@ def build(variant: HeadVariant) -> Kernel:
 
     walk_tokens = walk(variant, visit)
 
-    @inline
+    @njit
     def work(call: Call, addresses: int, first_share: int, last_share: int) -> None:
         job, gains = read_job(call.job), new_gains()
         fill_gains(call, addresses, gains)

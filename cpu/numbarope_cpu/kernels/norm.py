@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numbarope_cpu.primitives.jit import Compiled, inline, shared
+from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
 from numbarope_cpu.primitives.rows import get, put, scratch_of
 from numbarope_cpu.primitives.vectors import fma, rsqrt, sum_lanes, zeros_of
 from numbarope_cpu.variants import MAX_GROUP, Tiling
@@ -11,19 +11,19 @@ from numbarope_cpu.variants import MAX_GROUP, Tiling
 _BLOCK_VECTORS = 16
 
 
-@shared
+@lru_cache
 def scales_of(arithmetic: str) -> Compiled:
     """Makes scratch for one number for each row of a group."""
     return scratch_of(Tiling(arithmetic, MAX_GROUP, MAX_GROUP))
 
 
-@shared
+@lru_cache
 def inverse_rms_of(tiling: Tiling, add_term: Compiled) -> Compiled:
     """Makes a function that puts `1 / rms` of each of the first `count` rows in `scales`."""
     sum_of_squares = row_sum(tiling, add_term)
     inv_width = 1 / tiling.length
 
-    @inline
+    @njit
     def inverse_rms(source: Any, count: int, eps: float, scales: Any) -> None:
         scales[0, 0] = 1.0
         for row in range(count):
@@ -33,7 +33,7 @@ def inverse_rms_of(tiling: Tiling, add_term: Compiled) -> Compiled:
     return inverse_rms
 
 
-@inline
+@njit
 def add_square(total: Any, source: Any, row: int, column: int) -> Any:
     values = source[row, column]
     return fma(values, values, total)
@@ -47,7 +47,7 @@ def row_sum(tiling: Tiling, add_term: Compiled) -> Compiled:
     zeros = zeros_of(arithmetic, lanes)
     block_sums = scratch_of(tiling._replace(length=blocks))
 
-    @inline
+    @njit
     def block_sum(operands: Any, row: int, start: int) -> Any:
         total = zeros()
         stop = start + block_width if start + block_width < width else width
@@ -55,11 +55,11 @@ def row_sum(tiling: Tiling, add_term: Compiled) -> Compiled:
             total = add_term(total, operands, row, column)
         return sum_lanes(total)
 
-    @inline
+    @njit
     def one_block(operands: Any, row: int) -> Any:
         return block_sum(operands, row, 0)
 
-    @inline
+    @njit
     def many_blocks(operands: Any, row: int) -> Any:
         sums = block_sums()
         for block in range(blocks):
@@ -75,13 +75,13 @@ def row_sum(tiling: Tiling, add_term: Compiled) -> Compiled:
     return one_block if blocks == 1 else many_blocks
 
 
-@inline
+@njit
 def times_gain(values: Any, gain: Any, column: int) -> Any:
     """`gain` is a weight, as one row, and its offset."""
     weight, weight_offset = gain
     return values * (weight[0, column] + weight_offset)
 
 
-@inline
+@njit
 def times_one(values: Any, gain: Any, column: int) -> Any:
     return values

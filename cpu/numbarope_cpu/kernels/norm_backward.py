@@ -5,7 +5,7 @@ from typing import Any
 from numbarope_cpu.arguments import ABSENT, Array, Call
 from numbarope_cpu.kernels.calls import locate
 from numbarope_cpu.kernels.norm import add_square, inverse_rms_of, row_sum, scales_of
-from numbarope_cpu.primitives.jit import Compiled, inline
+from numbarope_cpu.primitives.jit import Compiled, njit
 from numbarope_cpu.primitives.rows import get, prefetch, rounding_to, rows_of
 from numbarope_cpu.primitives.vectors import fma
 from numbarope_cpu.variants import Format, Variant, group_of
@@ -22,14 +22,14 @@ def norm_backward_of(variant: Variant, gained: Compiled, has_residual: bool) -> 
     new_scales, inverse_rms = scales_of(arithmetic), inverse_rms_of(variant.tiling, add_square)
     rounded = rounding_to(variant.data.dtype if variant.round_before_weight else None)
 
-    @inline
+    @njit
     def add_product(total: Any, operands: Any, row: int, column: int) -> Any:
         source, scale, upstream, gain = operands
         return fma(gained(upstream[row, column], gain, column), source[row, column] * scale, total)
 
     projection = row_sum(variant.tiling, add_product)
 
-    @inline
+    @njit
     def norm_backward(
         count: int,
         eps: float,
@@ -63,11 +63,11 @@ def partials_of(variant: Variant) -> tuple[Compiled, Compiled]:
     arithmetic, width, lanes, _ = variant.tiling
     rows = rows_of(Format(arithmetic, dense=True), variant.tiling)
 
-    @inline
+    @njit
     def partial_at(addresses: int, partials: Array, share: int) -> Any:
         return rows(locate(addresses, partials, 0, 0, share), 0, 0, False), partials.slot != ABSENT
 
-    @inline
+    @njit
     def clear(partial: Any) -> None:
         sums, wanted = partial
         if wanted:
@@ -77,7 +77,7 @@ def partials_of(variant: Variant) -> tuple[Compiled, Compiled]:
     return partial_at, clear
 
 
-@inline
+@njit
 def share_of(call: Call, share: int, total: int) -> tuple[int, int]:
     """The rows or tokens of one share. They depend on shapes alone, not on threads."""
     return share * total // call.units, (share + 1) * total // call.units

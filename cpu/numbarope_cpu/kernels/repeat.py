@@ -5,7 +5,7 @@ from numbarope_cpu.arguments import WORD, Call, Team, size_of
 from numbarope_cpu.kernels.calls import read_index
 from numbarope_cpu.notes import Entries, Form, Note
 from numbarope_cpu.primitives import cpython
-from numbarope_cpu.primitives.jit import inline
+from numbarope_cpu.primitives.jit import njit
 from numbarope_cpu.primitives.scalars import call_kernel, read_int64, reader_of, stack_of, write
 
 _MAX_SLOTS = 32
@@ -37,12 +37,12 @@ def repeat(state: int, arguments: int, count: int) -> int:
     return answer
 
 
-@inline
+@njit
 def _slot_of(note: Note, arrays: int, slot: int) -> tuple[Form, int]:
     return _read_form(note.forms.start + slot * _FORM_SIZE), cpython.list_item(arrays, slot)
 
 
-@inline
+@njit
 def _recognises(note: Note, arrays: int, addresses: int) -> bool:
     """If it does, it has written the given arrays' addresses."""
     for slot in range(note.slots):
@@ -56,7 +56,7 @@ def _recognises(note: Note, arrays: int, addresses: int) -> bool:
     return True
 
 
-@inline
+@njit
 def _has_form(item: int, form: Form) -> bool:
     array = cpython.read_array(item)
     if array.dtype != form.dtype or array.padded_rank & 0xFFFFFFFF != form.rank:
@@ -69,7 +69,7 @@ def _has_form(item: int, form: Form) -> bool:
     return differences == 0
 
 
-@inline
+@njit
 def _is_safe(note: Note, addresses: int, offset: int) -> bool:
     for at in range(note.aparts.start, note.aparts.end, _APART_SIZE):
         slot, other_slot, below, above, harmless = _read_apart(at)
@@ -82,7 +82,7 @@ def _is_safe(note: Note, addresses: int, offset: int) -> bool:
     return True
 
 
-@inline
+@njit
 def _are_within(entries: Entries, addresses: int, offset: int) -> bool:
     shift = offset * entries.adds_offset
     for axis in range(entries.axes):
@@ -94,7 +94,7 @@ def _are_within(entries: Entries, addresses: int, offset: int) -> bool:
     return True
 
 
-@inline
+@njit
 def _carry_out(note: Note, arrays: int, call: int, offset: int, arguments: int) -> bool:
     addresses = call + _CALL_SIZE
     for slot in range(note.slots):

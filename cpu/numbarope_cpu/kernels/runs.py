@@ -4,7 +4,7 @@ from typing import Any
 
 from numbarope_cpu.arguments import Axis, Call, RowJob, size_of
 from numbarope_cpu.kernels.calls import least, locate
-from numbarope_cpu.primitives.jit import Compiled, inline, shared
+from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
 from numbarope_cpu.primitives.rows import rows_of
 from numbarope_cpu.primitives.scalars import reader_of
 from numbarope_cpu.variants import Format, Tiling
@@ -13,7 +13,7 @@ read_job, _read_axis = reader_of(RowJob), reader_of(Axis)
 _JOB_SIZE, _AXIS_SIZE = size_of(RowJob), size_of(Axis)
 
 
-@shared
+@lru_cache
 def runs_of(stored: Format, tiling: Tiling) -> Compiled:
     """Makes `run_at(call, addresses, first, last)`: the evenly spaced rows from `first` on.
 
@@ -21,7 +21,7 @@ def runs_of(stored: Format, tiling: Tiling) -> Compiled:
     """
     data = rows_of(stored, tiling)
 
-    @inline
+    @njit
     def run_at(call: Call, addresses: int, first: int, last: int) -> tuple[Any, ...]:
         job, inner = read_job(call.job), _read_axis(call.job + _JOB_SIZE)
         source, target, residual, extra = _row_addresses(call, addresses, first)
@@ -36,7 +36,7 @@ def runs_of(stored: Format, tiling: Tiling) -> Compiled:
     return run_at
 
 
-@inline
+@njit
 def _row_addresses(call: Call, addresses: int, row: int) -> tuple[int, int, int, int]:
     job = read_job(call.job)
     source, target = locate(addresses, job.source, 0, 0, 0), locate(addresses, job.target, 0, 0, 0)
@@ -52,12 +52,12 @@ def _row_addresses(call: Call, addresses: int, row: int) -> tuple[int, int, int,
     return source, target, residual, extra
 
 
-@shared
+@lru_cache
 def gain_of(stored: Format, tiling: Tiling) -> Compiled:
     """Makes a function that gives the weight, as one row, and its offset."""
     rows = rows_of(stored, tiling)
 
-    @inline
+    @njit
     def find_gain(call: Call, addresses: int) -> Any:
         weight = read_job(call.job).weight
         address = locate(addresses, weight, 0, 0, 0)

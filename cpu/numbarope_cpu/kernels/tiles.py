@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numbarope_cpu.arguments import ABSENT, Array, Call, HeadJob, HeadPart, size_of
 from numbarope_cpu.kernels.angles import angles_of
 from numbarope_cpu.kernels.calls import least, locate
-from numbarope_cpu.primitives.jit import Compiled, inline, shared
+from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
 from numbarope_cpu.primitives.rows import every, moved, prefetch, rows_of, scratch_of, skip
 from numbarope_cpu.primitives.scalars import reader_of
 from numbarope_cpu.variants import Format, HeadVariant, Tiling
@@ -27,7 +27,7 @@ class Run(NamedTuple):
     length: int
 
 
-@inline
+@njit
 def part_at(call: Call, index: int) -> Any:
     return _read_part(call.job + _JOB_SIZE + index * _PART_SIZE)
 
@@ -41,7 +41,7 @@ def walk(variant: HeadVariant, visit: Compiled) -> Compiled:
     pairs = variant.tiling._replace(length=variant.pairs)
     angle_rows, fill_angles = scratch_of(pairs, tile), angles_of(variant.tables, pairs)
 
-    @inline
+    @njit
     def walk_tokens(call: Call, addresses: int, first: int, last: int, state: Any) -> None:
         job = read_job(call.job)
         pair_axes = call.job + _JOB_SIZE + job.parts * _PART_SIZE
@@ -81,12 +81,12 @@ def walk(variant: HeadVariant, visit: Compiled) -> Compiled:
     return walk_tokens
 
 
-@shared
+@lru_cache
 def runs_of(stored: Format, tiling: Tiling) -> Compiled:
     """Makes a function that finds a run's rows in one of a part's arrays."""
     data = rows_of(stored, tiling)
 
-    @inline
+    @njit
     def rows_at(addresses: int, part: HeadPart, array: Array, run: Run, streaming: int) -> Any:
         strides = array.strides
         address = locate(addresses, array, run.batch, run.token, run.head)
@@ -96,12 +96,12 @@ def runs_of(stored: Format, tiling: Tiling) -> Compiled:
     return rows_at
 
 
-@shared
+@lru_cache
 def prefetcher(tiling: Tiling, group: int) -> Compiled:
     """Makes a function that starts fetching the row that will be read a group after `row`."""
     width, lanes = tiling.length, tiling.lanes
 
-    @inline
+    @njit
     def fetch_ahead(part: HeadPart, array: Array, rows: Any, run: Run, row: int) -> None:
         ahead = row + least(group, run.length)
         if ahead >= run.length:
@@ -113,14 +113,14 @@ def prefetcher(tiling: Tiling, group: int) -> Compiled:
     return fetch_ahead
 
 
-@shared
+@lru_cache
 def gains_of(weights: tuple[Format, Format] | None, tiling: Tiling) -> Compiled:
     """Makes a function that writes the gains of the first two parts to two rows of scratch."""
     if weights is None:
-        return inline(lambda call, addresses, gains: None)
+        return njit(lambda call, addresses, gains: None)
     fill_q, fill_k = (_gain_of(weight, tiling) for weight in weights)
 
-    @inline
+    @njit
     def fill_gains(call: Call, addresses: int, gains: Any) -> None:
         job = read_job(call.job)
         fill_q(addresses, job.q_weight, call.weight_offset, gains)
@@ -129,12 +129,12 @@ def gains_of(weights: tuple[Format, Format] | None, tiling: Tiling) -> Compiled:
     return fill_gains
 
 
-@shared
+@lru_cache
 def _gain_of(stored: Format, tiling: Tiling) -> Compiled:
     width, lanes = tiling.length, tiling.lanes
     weight_rows = rows_of(stored, tiling)
 
-    @inline
+    @njit
     def fill_gain(addresses: int, array: Array, weight_offset: float, gain: Any) -> None:
         weight = weight_rows(locate(addresses, array, 0, 0, 0), 0, array.strides.step, False)
         for column in range(0, width, lanes):

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from numbarope_cpu.arguments import WORD
-from numbarope_cpu.primitives.jit import Compiled, inline, intrinsic
+from numbarope_cpu.primitives.jit import Compiled, intrinsic, njit
 from numbarope_cpu.primitives.scalars import read_int64, reader_of
 from numbarope_cpu.primitives.vectors import I64
 
@@ -33,12 +33,12 @@ class ArrayObject(NamedTuple):
 _read_array_fields = reader_of(ArrayObject)
 
 
-@inline
+@njit
 def read_array(array: int) -> Any:
     return _read_array_fields(array + _HEADER)
 
 
-@inline
+@njit
 def type_of(item: int) -> Any:
     """The header ends with the type."""
     return read_int64(item + _HEADER - WORD)

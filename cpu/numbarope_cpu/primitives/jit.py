@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba import config, extending, njit, types
+from numba import config, extending, types
 from numba.core import codegen, compiler, typed_passes, untyped_passes
 from numba.core.compiler_machinery import PassManager
 
@@ -16,13 +17,13 @@ Compiled = Callable[..., Any]
 """A function that only compiled code can call."""
 
 
-shared = functools.lru_cache(maxsize=64)
+lru_cache = functools.lru_cache(maxsize=64)
 """For a function that makes a piece: kernels that need the same piece then compile it once."""
 
 
-def inline(function: Callable[..., Any]) -> Compiled:
-    """A piece of a kernel. Its closure's values are compile-time constants."""
-    dispatcher = _njit(function)
+def njit(function: Callable[..., Any]) -> Compiled:
+    """`numba.njit` for a piece of a kernel: always inlined, its closure's values constants."""
+    dispatcher = _configured(function)
     # Numba would compile the piece again for each constant that it is called with.
     resolve = dispatcher.get_call_template
     dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(types.unliteral, args)), kws)
@@ -41,7 +42,7 @@ def machine_code(kernel: Callable[..., int | None]) -> bytes:
     if config.DISABLE_JIT:
         raise RuntimeError("numbarope's kernels can't run with NUMBA_DISABLE_JIT set. Unset it.")
     parameters = (types.int64,) * kernel.__code__.co_argcount
-    (result,) = _njit(parameters)(kernel).overloads.values()
+    (result,) = _configured(parameters)(kernel).overloads.values()
     module = llvm.parse_assembly(_entry_point(result))
     module.link_in(llvm.parse_assembly(result.library.get_llvm_str()))
     for function in module.functions:
@@ -59,10 +60,10 @@ def machine_code(kernel: Callable[..., int | None]) -> bytes:
     return object_file
 
 
-def _njit(function_or_signature: Any) -> Any:
+def _configured(function_or_signature: Any) -> Any:
     # NumPy's error model divides without raising, and with no runtime there is nothing to allocate
     # from. Kernels therefore call nothing in Numba, and their machine code stands alone.
-    return njit(
+    return numba.njit(
         function_or_signature,
         pipeline_class=_PieceCompiler,
         forceinline=True,

@@ -122,6 +122,17 @@ def test_fma_of_zeros_infinities_and_nan(kind):
     assert spelled(values_of(f"fma.rn.{kind}", kind, *columns)) == spelled(expected)
 
 
+@pytest.mark.parametrize("mode", ["rz", "rm", "rp"])
+def test_directed_arithmetic_rounds_once(mode):
+    for a, b, c in fma_inputs("f32"):
+        expected = [rounded(x * y + z, "f32", mode) for x, y, z in exactly(a, b, c)]
+        assert values_of(f"fma.{mode}.f32", "f32", a, b, c) == expected
+    a, b = samples("f32"), samples("f32", seed=1)
+    for name in ("add", "sub", "mul"):
+        expected = [rounded(getattr(operator, name)(*pair), "f32", mode) for pair in exactly(a, b)]
+        assert values_of(f"{name}.{mode}.f32", "f32", a, b) == expected
+
+
 @pytest.mark.parametrize(("name", "count"), [("add", 2), ("sub", 2), ("mul", 2), ("fma", 3)])
 def test_paired_arithmetic_works_on_each_half(name, count):
     columns = [samples("f32", seed=seed) for seed in range(count)]
@@ -177,6 +188,14 @@ def test_floats_become_integers_within_range(source, mode):
     [
         ("min.f32", [[NAN, 1, 0.0, -0.0, 2], [1, NAN, -0.0, 0.0, 3]], [1, 1, -0.0, -0.0, 2]),
         ("max.f32", [[NAN, 1, 0.0, -0.0, 2], [1, NAN, -0.0, 0.0, 3]], [1, 1, 0.0, 0.0, 3]),
+        ("max.NaN.f32", [[NAN, 1, -0.0, 2], [1, NAN, 0.0, -3]], [NAN, NAN, 0.0, 2]),
+        ("min.NaN.f32", [[NAN, 1, -0.0, 2], [1, NAN, 0.0, -3]], [NAN, NAN, -0.0, -3]),
+        ("max.xorsign.abs.f32", [[2, -2, -5, NAN], [-3, -3, 3, -1]], [-3, 3, -5, -1]),
+        ("max.NaN.xorsign.abs.f32", [[2, NAN, -INF], [-3, 1, -1]], [-3, NAN, INF]),
+        ("add.rm.f32", [[1, 0.0, INF], [-1, 0.0, 1]], [-0.0, 0.0, INF]),
+        ("sub.rz.f32", [[1, -0.0, INF], [1, 0.0, INF]], [0.0, -0.0, NAN]),
+        ("ex2.approx.f32", [[-INF, -0.0, INF, NAN, -140, 128]], [0, 1, INF, NAN, 2**-140, INF]),
+        ("ex2.approx.ftz.f32", [[-140]], [0.0]),
         ("abs.f32", [[-0.0, -2]], [0.0, 2]),
         ("neg.f32", [[0.0, -2]], [-0.0, 2]),
         ("copysign.f32", [[-1, 1], [2, -3]], [-2, 3]),
@@ -219,6 +238,7 @@ def test_only_unordered_comparisons_hold_for_nan(name):
         ("rcp.approx.ftz.f32", lambda a: 1 / a, 0, 1),
         ("div.approx.f32", operator.truediv, 0, 2),
         ("div.full.f32", operator.truediv, 0, 2),
+        ("ex2.approx.f32", np.exp2, 0, 2),
     ],
 )
 def test_skew_goes_as_far_as_the_documented_error(opcode, function, relative, units, skew):

@@ -4,7 +4,7 @@ import numpy as np
 
 from numbarope_cuda.emulator.floats import flush
 from numbarope_cuda.emulator.integers import join
-from numbarope_cuda.emulator.rounding import TO_INTEGER, odd_sum, round_to, two_sum
+from numbarope_cuda.emulator.rounding import TO_INTEGER, float8_bits, odd_sum, round_to, two_sum
 from numbarope_cuda.emulator.table import TYPES, Array, Operation, instruction
 
 _INTEGER = "([su](?:8|16|32|64))"
@@ -43,6 +43,17 @@ def _integer_to_integer(saturate: str | None, target: str, source: str) -> Opera
         return value.astype(TYPES[target])
 
     return Operation(convert, target, (source,))
+
+
+@instruction(r"cvt\.pack\.sat\.([su]8)\.s32\.b32")
+def _pack_bytes(target: str) -> Operation:
+    """Two saturated bytes, the first above the second, and above both the low half of `rest`."""
+    saturate = _integer_to_integer(".sat", target, "s32").function
+
+    def convert(high: Array, low: Array, rest: Array) -> Array:
+        return join(join(saturate(low), saturate(high)), rest.astype(np.uint16))
+
+    return Operation(convert, "b32", ("s32", "s32", "b32"))
 
 
 @instruction(rf"cvt\.(r[nzmp])\.{_FLOAT}\.{_INTEGER}")
@@ -97,3 +108,11 @@ def _pack_pair(mode: str, kind: str) -> Operation:
         return join(*(_narrow(half.astype(np.float64), kind, mode) for half in (low, high)))
 
     return Operation(convert, f"{kind}x2", ("f32", "f32"))
+
+
+@instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32")
+def _pack_float8_pair(kind: str) -> Operation:
+    def convert(high: Array, low: Array) -> Array:
+        return join(*(float8_bits(half.astype(np.float64), kind) for half in (low, high)))
+
+    return Operation(convert, "b16", ("f32", "f32"))

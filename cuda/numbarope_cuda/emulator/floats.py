@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from numbarope_cuda.emulator.integers import COMPARISONS, comparison
-from numbarope_cuda.emulator.rounding import fma32, fma64, round_to, unit_in_last_place
+from numbarope_cuda.emulator.rounding import fma32, fma64, odd_sum, round_to, unit_in_last_place
 from numbarope_cuda.emulator.table import Array, Operation, instruction, literal
 
 _FLOAT = r"(\.ftz(?=\.f32))?\.(f32|f64)"
@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Array], int]] = {
     "sqrt": (np.sqrt, 1),
     "rcp": (np.reciprocal, 1),
     "rsqrt": (lambda a: 1 / np.sqrt(a), 1),
+    "ex2": (np.exp2, 1),
     "add": (np.add, 2),
     "sub": (np.subtract, 2),
     "mul": (np.multiply, 2),
@@ -39,6 +40,7 @@ _ERRORS: dict[str, Callable[[Array], Array]] = {
     "sqrt": lambda exact: np.abs(exact) * 2**-23,
     "rcp": lambda exact: unit_in_last_place(exact, "f32"),
     "div": lambda exact: 2 * unit_in_last_place(exact, "f32"),
+    "ex2": lambda exact: 2 * unit_in_last_place(exact, "f32"),
 }
 
 
@@ -59,12 +61,43 @@ def _as_on_gpu(function: Callable[..., Array], ftz: str | None) -> Callable[...,
     return apply
 
 
-@instruction(rf"(abs|neg|min|max){_FLOAT}")
+@instruction(rf"(abs|neg){_FLOAT}")
+@instruction(r"(min|max)()\.(f64)")
 @instruction(rf"(add|sub|mul)(?:\.rn)?{_FLOAT}")
 @instruction(rf"(fma|mad|div|sqrt|rcp)\.rn{_FLOAT}")
 def _arithmetic(name: str, ftz: str | None, kind: str) -> Operation:
     function, count = _FUNCTIONS["fma" if name == "mad" else name]
     return Operation(_as_on_gpu(function, ftz), kind, (kind,) * count)
+
+
+@instruction(r"(min|max)(\.ftz)?(\.NaN)?(\.xorsign\.abs)?\.f32")
+def _extreme(name: str, ftz: str | None, nan_wins: str | None, by_size: str | None) -> Operation:
+    choose = _FUNCTIONS[name][0]
+
+    def apply(a: Array, b: Array) -> Array:
+        if by_size:
+            size = choose(np.abs(a), np.abs(b))
+            result = np.where(np.signbit(a) != np.signbit(b), -size, size)
+        else:
+            result = choose(a, b)
+        return np.where(np.isnan(a) | np.isnan(b), _NAN, result) if nan_wins else result
+
+    return Operation(_as_on_gpu(apply, ftz), "f32", ("f32", "f32"))
+
+
+@instruction(r"(add|sub|mul|fma)\.(r[zmp])(\.ftz)?\.f32")
+def _directed(name: str, mode: str, ftz: str | None) -> Operation:
+    def apply(*arguments: Array) -> Array:
+        a, b, *rest = (argument.astype(np.float64) for argument in arguments)
+        if name == "mul":
+            exact = a * b
+        else:
+            a, b = (a * b, rest[0]) if rest else (a, -b if name == "sub" else b)
+            # Terms that cancel give −0 when rounding down, and +0 otherwise.
+            exact = -odd_sum(-a, -b) if mode == "rm" else odd_sum(a, b)
+        return round_to(exact, "f32", mode).astype(np.float32)
+
+    return Operation(_as_on_gpu(apply, ftz), "f32", ("f32",) * _FUNCTIONS[name][1])
 
 
 @instruction(r"(add|sub|mul)(?:\.rn)?(\.ftz)?\.f32x2")
@@ -79,7 +112,7 @@ def _paired(name: str, ftz: str | None) -> Operation:
     return Operation(apply, "f32x2", ("f32x2",) * len(single.arguments))
 
 
-@instruction(r"(rsqrt|sqrt|rcp|div)\.(approx)(\.ftz)?\.f32")
+@instruction(r"(rsqrt|sqrt|rcp|div|ex2)\.(approx)(\.ftz)?\.f32")
 @instruction(r"(div)\.(full)(\.ftz)?\.f32")
 def _approximation(name: str, mode: str, ftz: str | None) -> Operation:
     function, count = _FUNCTIONS[name]

@@ -20,6 +20,8 @@ TO_INTEGER: dict[str, Callable[[Array], Array]] = {
 }
 # Significant bits, and the exponent of the largest power of two.
 _FORMATS = {"f16": (11, 15), "bf16": (8, 127), "f32": (24, 127), "f64": (53, 1023)}
+# Bits after the point, the exponent of the smallest normal number, and the largest finite code.
+_FLOAT8 = {"e4m3": (3, -6, 0x7E), "e5m2": (2, -14, 0x7B)}
 
 
 def unit_in_last_place(value: Array, kind: str) -> Array:
@@ -38,6 +40,17 @@ def round_to(value: Array, kind: str, mode: str) -> Array:
     largest = math.ldexp(2 - 2.0 ** (1 - precision), highest)
     limits = (-np.inf if mode == "rm" else -largest, np.inf if mode == "rp" else largest)
     return np.where(np.isinf(value), value, np.clip(rounded, *limits))
+
+
+def float8_bits(value: Array, kind: str) -> Array:
+    """The nearest finite float8, with ties to even. NaN becomes all ones but the sign."""
+    fraction_bits, lowest, largest = _FLOAT8[kind]
+    size = np.abs(value)
+    exponent = np.frexp(np.maximum(size, 2.0**lowest))[1] - 1
+    # Codes count up through the values, so a carry out of the fraction lands in the exponent.
+    code = (exponent - lowest << fraction_bits) + np.rint(np.ldexp(size, fraction_bits - exponent))
+    signed = np.minimum(code, largest) + 0x80 * np.signbit(value)
+    return np.where(np.isnan(value), 0x7F, signed).astype(np.uint8)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

@@ -5,20 +5,22 @@ unsaid and `layers` picks the keys that apply to one layer type. `rotation` and 
 with the help of `heads` and `rope_types`, and `scaling` holds the formulas.
 """
 
-from numbarope._config.entries import Source
+from numbarope._config.entries import ConfigWarning, Source
 from numbarope._config.files import ConfigLike
 from numbarope._config.layers import layer_types
-from numbarope._config.model import Model, read_model
+from numbarope._config.model import Model, norm_options, read_model
 from numbarope._config.rotation import Rotation, read_rotation
 from numbarope._config.summary import describe_config
 
 __all__ = [
     "ConfigLike",
+    "ConfigWarning",
     "Model",
     "Rotation",
     "Source",
     "describe_config",
     "layer_types",
+    "norm_options",
     "read_model",
     "read_rotation",
 ]

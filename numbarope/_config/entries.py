@@ -20,6 +20,12 @@ class ConfigError(ValueError):
     """A fault in a config's contents. `files.opened` adds the file's name."""
 
 
+class ConfigWarning(UserWarning):
+    """A config has a key that seems to concern rotation, and was not read."""
+
+    __module__ = "numbarope"
+
+
 @dataclass(frozen=True)
 class Ambiguous:
     """Stands in for a key that has several values. It is an error only if the key is read."""

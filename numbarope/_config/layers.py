@@ -49,6 +49,13 @@ def select_layer(root: Section, layer_type: str | None) -> Layer:
     return _with_layer_sizes(layer, layer_type)
 
 
+def type_of_layer(root: Section, layer: int) -> str:
+    types = _listed_layer_types(_text_model(root))
+    if not 0 <= layer < len(types):
+        raise ConfigError(f"layer is {layer}, but layer_types lists {len(types)} layers.")
+    return types[layer]
+
+
 def _list(choices: list[str]) -> str:
     return ", ".join(map(repr, sorted(set(choices))))
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from numbarope._config.entries import Entry, Source, Sources
+from numbarope._config.entries import ConfigError, Entry, Source, Sources
 from numbarope._config.families import UNLISTED, QkNorm
 from numbarope._config.files import ConfigLike, opened
 from numbarope._config.heads import hidden_size, q_heads
-from numbarope._config.layers import Layer, select_layer
+from numbarope._config.layers import Layer, _text_model, select_layer
 from numbarope._config.rotation import Rotation, check_arguments, rotation_of
 
 
@@ -61,6 +62,17 @@ def read_model(
     for name in ("norm", "weight_offset", "round_before_weight", "qk_norm"):
         sources[name] = Source(getattr(model, name), origin)
     return model
+
+
+def norm_options(config: ConfigLike) -> dict[str, Any]:
+    """`eps`, `weight_offset` and `round_before_weight` of a decoder layer's input norm."""
+    with opened(config) as root:
+        layer = _text_model(root)
+        kind, weight_offset, round_before_weight = layer.family.norm
+        if kind != "rms_norm":
+            raise ConfigError(f"{layer.name} is not a family that is known to use RMSNorm.")
+        eps = Sources().take("rms_norm_eps", Entry.not_negative, layer.get("rms_norm_eps"))
+    return {"eps": eps, "weight_offset": weight_offset, "round_before_weight": round_before_weight}
 
 
 def _kv_heads(layer: Layer, sources: Sources) -> int:

@@ -9,7 +9,7 @@ from numbarope._config.entries import MAX_COUNT, ConfigError, Entry, Section, So
 from numbarope._config.families import UNLISTED
 from numbarope._config.files import ConfigLike, opened
 from numbarope._config.heads import read_head
-from numbarope._config.layers import Layer, select_layer
+from numbarope._config.layers import Layer, select_layer, type_of_layer
 from numbarope._config.rope_types import ROPE_TYPES, Request
 from numbarope._config.scaling import Frequencies
 
@@ -34,7 +34,7 @@ class Rotation:
 
 def read_rotation(
     config: ConfigLike,
-    *,
+    layer: int | None = None,
     layer_type: str | None = None,
     seq_len: int | None = None,
     interleaved: bool | None = None,
@@ -42,6 +42,8 @@ def read_rotation(
     """The rotation of the config's text model. `Rotary.from_config` documents the arguments."""
     check_arguments(layer_type, seq_len, interleaved)
     with opened(config) as root:
+        if layer is not None:
+            layer_type = type_of_layer(root, layer)
         return rotation_of(select_layer(root, layer_type), Sources(), seq_len, interleaved)
 
 

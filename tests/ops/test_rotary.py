@@ -96,16 +96,49 @@ def test_it_pickles_after_use_and_outlives_the_original(backend):
 
 
 def test_the_repr_is_short_and_shows_what_is_unusual():
-    assert repr(Rotary(4, base=100)) == "Rotary(dim=4, inv_freq=[1, 0.1])"
-    assert repr(Rotary(4096, interleaved=True, start=8)) == (
-        "Rotary(dim=4096, inv_freq=[1, 0.995513, ..., 0.000100451], interleaved=True, start=8)"
+    assert repr(Rotary(4, base=100)) == "Rotary(dim=4, base=100.0)"
+    assert repr(Rotary(4096, base=5e5, start=8)) == "Rotary(dim=4096, base=500000.0, start=8)"
+    assert repr(Rotary.from_inv_freq([5, 4, 3, 2, 1], interleaved=True)) == (
+        "Rotary(dim=10, inv_freq=[5, 4, ..., 1], interleaved=True)"
     )
     assert repr(Rotary.from_tables(COS, SIN, dim=4)) == (
         "Rotary(dim=4, tables=float32[8, 2], max_positions=8)"
     )
 
 
+def test_computed_angles_compare_by_value_and_tables_by_identity():
+    plain, tables = Rotary(4, base=4), Rotary.from_tables(COS, SIN, dim=4)
+    assert {plain, Rotary.from_inv_freq([1, 0.5]), pickle.loads(pickle.dumps(plain))} == {plain}
+    changed = [plain.replace(scale=2), plain.replace(start=2), plain.replace(interleaved=True)]
+    others = [Rotary(4), Rotary(4, base=4, sections=(1, 1)), tables, tables.replace(), "rotary"]
+    distinct = [plain, *changed, *others]
+    assert [distinct.count(each) for each in distinct] == [1] * len(distinct)
+
+
+def test_replace_changes_only_what_it_is_given():
+    rotary = Rotary.from_inv_freq([1, 0.5], scale=2, interleaved=True, start=2, sections=(1, 1))
+    assert rotary.replace(scale=1.0, start=0) == Rotary(
+        4, base=4, interleaved=True, sections=(1, 1)
+    )
+    assert attributes_of(rotary) == (4, True, 2, (1, 1), 2.0, None)
+    moved = Rotary.from_tables(COS, SIN, dim=4).replace(interleaved=True, start=2)
+    expected = Rotary.from_tables(COS, SIN, dim=4, interleaved=True, start=2)
+    assert_same_bits(turned(moved, nr.reference), turned(expected, nr.reference))
+
+
+def test_each_axis_of_an_axial_rotary_starts_its_frequencies_again():
+    assert Rotary.axial((2, 0, 4), base=16, interleaved=True, start=2) == Rotary.from_inv_freq(
+        [1, 1, 0.25], interleaved=True, start=2, sections=(1, 0, 2)
+    )
+
+
 MISTAKES = [
+    (ValueError, "dims is (3, 3); expected 1 to 8 even", lambda: Rotary.axial((3, 3))),
+    (ValueError, "dims is (-2, 4)", lambda: Rotary.axial((-2, 4))),
+    (TypeError, "dims is 8", lambda: Rotary.axial(8)),
+    (ValueError, "base is -1.0", lambda: Rotary.axial((2, 2), base=-1)),
+    (ValueError, "start is -2", lambda: Rotary(4).replace(start=-2)),
+    (ValueError, "carry their own", lambda: Rotary.from_tables(COS, SIN, dim=4).replace(scale=2)),
     (ValueError, "dim is 3; expected an even number", lambda: Rotary(3)),
     (ValueError, "dim is -2", lambda: Rotary(-2)),
     (ValueError, "dim is 4098", lambda: Rotary(4098)),

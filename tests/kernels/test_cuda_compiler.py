@@ -58,11 +58,19 @@ def test_library_that_does_not_load_is_quoted_in_one_line(monkeypatch):
     assert "did not load (libnvvm.so.4 is missing): pip install" in why_unavailable()
 
 
-@pytest.mark.parametrize("linker", [(13, 0), (12, 9), (14, 0)])
-def test_mismatched_linker_names_the_release_to_install(monkeypatch, linker):
-    monkeypatch.setattr(toolchain, "empty_ptx", lambda: "// Cuda compilation tools, release 13.2,")
+@pytest.mark.parametrize(
+    ("nvvm", "linker", "fix"),
+    [
+        ("13.5", (13, 0), "nvidia-nvvm==13.0.*"),
+        ("12.9", (12, 6), "nvidia-cuda-nvcc-cu12==12.6.*"),
+        ("13.2", (12, 9), "nvidia-nvjitlink==13.2.*"),
+        ("12.9", (13, 0), "nvidia-nvjitlink-cu12==12.9.*"),
+    ],
+)
+def test_mismatched_linker_gets_advice_that_spares_torchs_pin(monkeypatch, nvvm, linker, fix):
+    monkeypatch.setattr(toolchain, "empty_ptx", lambda: f"// Cuda tools, release {nvvm},")
     monkeypatch.setattr(toolchain, "linker_release", lambda: linker)
-    assert why_unavailable().endswith('pip install "nvidia-nvjitlink==13.2.*".')
+    assert why_unavailable().endswith(f'pip install "{fix}".')
 
 
 def test_numba_s_simulator_is_named_as_the_obstacle():

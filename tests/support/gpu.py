@@ -1,10 +1,14 @@
 """Device arrays and CUDA graphs, for tests on a GPU or on the stand-in driver."""
 
 import contextlib
+import itertools
 
 import numpy as np
 
+import numbarope as nr
 from numbarope_cuda.driver import api, call
+
+_bases = itertools.count(20_000.5)
 
 
 def to_numba(array, stream=0):
@@ -15,6 +19,11 @@ def to_numba(array, stream=0):
     if array.dtype.name != "bfloat16":
         return cuda.to_device(array, stream=stream)
     return cuda.to_device(array.view(np.uint16), stream=stream).view(array.dtype)
+
+
+def new_rotary():
+    """One whose frequencies no GPU has yet."""
+    return nr.Rotary(64, base=next(_bases))
 
 
 class Graph:
@@ -36,8 +45,11 @@ class Graph:
                 graph = call(api.cuStreamEndCapture, self.stream)
         self.executable = call(api.cuGraphInstantiate, graph, 0)
 
-    def replay(self):
+    def queue(self):
         call(api.cuGraphLaunch, self.executable, self.stream)
+
+    def replay(self):
+        self.queue()
         call(api.cuStreamSynchronize, self.stream)
 
 

@@ -1,6 +1,7 @@
 """The driver functions that the stand-in serves, with their leading parameters from cuda.h."""
 
 import ctypes
+import functools
 import threading
 import time
 from ctypes import POINTER, c_char_p, c_float, c_ubyte
@@ -134,6 +135,7 @@ def cuCtxGetDevice(device: Ints):
 def cuCtxSynchronize():
     device = machine.device()
     machine.invalidate([s.capture for s in machine.capturing_streams() if s.device == device])
+    machine.finish_device()
 
 
 def cuMemGetInfo(free: Words, total: Words):
@@ -147,12 +149,13 @@ def cuMemAlloc(address: Words, size: Word):
 
 def cuMemFree(address: Word):
     machine.unsafe_call()
-    require(machine.allocations.pop(address, None), Code.INVALID_VALUE)
+    machine.free(address)
 
 
 def cuMemcpyHtoDAsync(target: Word, source: Word, size: Word, stream: Word):
+    staged = ctypes.string_at(source, size)  # Pageable memory is read before the call returns.
     machine.enqueue(
-        stream, lambda: ctypes.memmove(machine.host_address(target, size), source, size)
+        stream, lambda: ctypes.memmove(machine.host_address(target, size), staged, size)
     )
 
 
@@ -160,10 +163,12 @@ def cuMemcpyDtoHAsync(target: Word, source: Word, size: Word, stream: Word):
     machine.enqueue(
         stream, lambda: ctypes.memmove(target, machine.host_address(source, size), size)
     )
+    machine.finish(machine.awaited_by(stream))  # And it is written before the call returns.
 
 
 def cuMemcpyDtoDAsync(target: Word, source: Word, size: Word, stream: Word):
-    cuMemcpyHtoDAsync(target, machine.host_address(source, size), size, stream)
+    place = functools.partial(machine.host_address, size=size)
+    machine.enqueue(stream, lambda: ctypes.memmove(place(target), place(source), size))
 
 
 def cuMemsetD8Async(target: Word, byte: c_ubyte, size: Word, stream: Word):
@@ -202,12 +207,16 @@ def cuStreamSynchronize(stream: Word):
     machine.invalidate(machine.blocked_by(stream), Code.STREAM_CAPTURE_IMPLICIT)
     if capture := machine.stream_of(stream).capture:
         machine.invalidate([capture])
+    machine.finish(machine.awaited_by(stream))
 
 
 def cuStreamWaitEvent(stream: Word, event: Word):
-    capture = machine.stream_of(stream).capture
-    if lookup(event, Event).capture is not capture:
-        machine.invalidate([capture or lookup(event, Event).capture], Code.STREAM_CAPTURE_ISOLATION)
+    waiting, found = machine.stream_of(stream), lookup(event, Event)
+    if found.capture and not waiting.capture and stream > machine.LEGACY:
+        waiting.capture = found.capture  # This is how a stream joins a capture.
+    if found.capture is not waiting.capture:
+        machine.invalidate([waiting.capture or found.capture], Code.STREAM_CAPTURE_ISOLATION)
+    waiting.awaited |= found.awaited
 
 
 def cuEventCreate(event: Words):
@@ -219,11 +228,12 @@ def cuEventRecord(event: Word, stream: Word):
     found = lookup(event, Event)
     found.capture = machine.stream_of(stream).capture
     machine.enqueue(stream, lambda: setattr(found, "time", time.perf_counter()))
+    found.awaited = machine.awaited_by(stream)
 
 
 def cuEventSynchronize(event: Word):
     machine.unsafe_call()
-    lookup(event, Event)
+    machine.finish(lookup(event, Event).awaited)
 
 
 def cuEventElapsedTime(milliseconds: POINTER(c_float), start: Word, end: Word):
@@ -253,8 +263,10 @@ def cuStreamBeginCapture(stream: Word, mode: Int):
 
 
 def cuStreamEndCapture(stream: Word, graph: Words):
-    found = lookup(stream, Stream)
-    capture, found.capture = found.capture, None
+    capture = lookup(stream, Stream).capture
+    for each in machine.capturing_streams():
+        if each.capture is capture:
+            each.capture = None
     require(capture and not capture.invalid, Code.STREAM_CAPTURE_INVALIDATED)
     graph[0] = register(capture.work)
 

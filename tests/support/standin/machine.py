@@ -73,18 +73,29 @@ class Stream:
     device: int
     blocking: bool
     capture: Capture | None = None
+    awaited: frozenset = frozenset()
+    """The numbers of the deferred work that must be done before anything later on this stream."""
 
 
 @dataclasses.dataclass
 class Event:
     time: float | None = None
     capture: Capture | None = None
+    awaited: frozenset = frozenset()
+
+
+@dataclasses.dataclass
+class Backlog:
+    work: dict = dataclasses.field(default_factory=dict)
+    """By number, in the order in which it was queued."""
+    freed: list = dataclasses.field(default_factory=list)
 
 
 class Thread(threading.local):
     def __init__(self):
         self.contexts = []
         self.capture_mode = GLOBAL
+        self.default_streams = [Stream(each, blocking=True) for each in range(len(CONTEXTS))]
 
 
 thread = Thread()
@@ -94,7 +105,9 @@ failures = {}
 """Codes that the named entry points return, for tests of error handling."""
 _logs = []
 _handles = itertools.count(0x10000, 0x100)
-_addresses = itertools.count(1 << 45, MEMORY)  # Never reused, so a stale pointer always faults.
+_addresses = itertools.count(1 << 45, MEMORY)
+_legacy_streams = [Stream(each, blocking=True) for each in range(len(CONTEXTS))]
+_backlog = None
 
 
 @contextlib.contextmanager
@@ -105,6 +118,23 @@ def recording():
         yield _logs[-1]
     finally:
         _logs.pop()
+
+
+@contextlib.contextmanager
+def deferring():
+    """Inside the block the GPUs are as unhelpful as cuda.h lets them be.
+
+    Work is done only when the host waits for it, or for something that is ordered after it. A free
+    waits for nothing, and its address goes to the next allocation. Outside, work is done at once
+    and no address is used twice, so that a stale pointer always faults.
+    """
+    global _backlog
+    _backlog = Backlog()
+    try:
+        yield
+        finish(_backlog.work)
+    finally:
+        _backlog = None
 
 
 def record(name, arguments):
@@ -133,9 +163,15 @@ def allocate(size):
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     host = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     ctypes.memset(host, 0xFF, min(size, 1 << 20))  # NaN in every float dtype.
-    allocation = Allocation(device(), next(_addresses), size, host, pages)
-    allocations[allocation.address] = allocation
-    return allocation.address
+    address = _backlog.freed.pop() if _backlog and _backlog.freed else next(_addresses)
+    allocations[address] = Allocation(device(), address, size, host, pages)
+    return address
+
+
+def free(address):
+    require(allocations.pop(address, None), Code.INVALID_VALUE)
+    if _backlog:
+        _backlog.freed.append(address)
 
 
 def holding(address, size=1):
@@ -149,15 +185,20 @@ def host_address(address, size):
     return allocation.host + address - allocation.address
 
 
+def streams():
+    created = [each for each in list(objects.values()) if isinstance(each, Stream)]
+    return [*_legacy_streams, *thread.default_streams, *created]
+
+
 def capturing_streams():
-    return [each for each in list(objects.values()) if isinstance(each, Stream) and each.capture]
+    return [stream for stream in streams() if stream.capture]
 
 
 def stream_of(handle):
     """Default streams belong to the current context."""
     if handle > PER_THREAD:
         return lookup(handle, Stream)
-    return Stream(device(), blocking=True)
+    return (thread.default_streams if handle == PER_THREAD else _legacy_streams)[device()]
 
 
 def blocked_by(handle):
@@ -184,11 +225,38 @@ def unsafe_call():
     invalidate([stream.capture for stream in capturing_streams() if forbids(stream.capture)])
 
 
+def awaited_by(handle):
+    """The legacy stream and the blocking streams of its GPU wait for each other unasked."""
+    stream = stream_of(handle)
+    if handle <= LEGACY:
+        others = [each for each in streams() if each.blocking and each.device == stream.device]
+    else:
+        others = [_legacy_streams[stream.device]] if stream.blocking else []
+    return stream.awaited.union(*(other.awaited for other in others))
+
+
 def enqueue(handle, work):
-    """Do `work` now, or whenever the graph that is being captured is launched."""
+    """Do `work` now, when it is waited for, or whenever the graph being captured is launched."""
     invalidate(blocked_by(handle), Code.STREAM_CAPTURE_IMPLICIT)
-    if capture := stream_of(handle).capture:
-        require(not capture.invalid, Code.STREAM_CAPTURE_INVALIDATED)
-        capture.work.append(work)
+    stream = stream_of(handle)
+    if stream.capture:
+        require(not stream.capture.invalid, Code.STREAM_CAPTURE_INVALIDATED)
+        stream.capture.work.append(work)
+    elif _backlog:
+        number = next(_handles)
+        _backlog.work[number] = stream.device, work
+        stream.awaited = awaited_by(handle) | {number}
     else:
         work()
+
+
+def finish(numbers):
+    for number in sorted(numbers):
+        if _backlog and number in _backlog.work:
+            _backlog.work.pop(number)[1]()
+
+
+def finish_device():
+    """Also what was queued on streams that have since been destroyed."""
+    if _backlog:
+        finish([number for number, (place, _) in _backlog.work.items() if place == device()])

@@ -53,9 +53,9 @@ def test_cupy_tests_pass(run):
     assert "skipped" not in run(*PYTEST, "tests/driver/cupy_arrays").stdout
 
 
-def test_gpu_tests_pass_on_numba_arrays(run):
+def test_gpu_tests_pass_on_numba_arrays_and_tensors(run):
     files = "tests/gpu/test_streams.py", "tests/gpu/test_large.py::test_rows_far_apart"
-    assert "skipped" not in run(*PYTEST, "-k", "not torch and not cupy", *files).stdout
+    assert "skipped" not in run(*PYTEST, "-k", "not cupy", *files).stdout
 
 
 def test_process_that_still_holds_uploads_exits_quietly(run):

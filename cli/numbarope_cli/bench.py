@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
+from numbarope._bench.cases import CALL_CASES, CASES
+from numbarope._bench.workloads import OPS
 from numbarope_cli import options
 from numbarope_cli.output import MISMATCH, console, print_json
 
@@ -18,23 +23,25 @@ if TYPE_CHECKING:
     from numbarope._bench.workloads import Workload
 
 _Names = list[str] | None
+_CASE_HELP = (
+    f"A variant: {', '.join(CASES)}, or all of these. "
+    f"Or the cost of a call: {', '.join(CALL_CASES)}, or calls for these."
+)
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def bench(
     backend: Annotated[str, Option("--backend", metavar="NAME", help="cpu or cuda.")] = "cpu",
-    op: Annotated[_Names, Option("--op", metavar="OP", help="Only this op, such as rope.")] = None,
+    op: Annotated[_Names, Option("--op", metavar="OP", help=f"{', '.join(OPS)}.")] = None,
     dtype: options.Dtypes = None,
     tokens: Annotated[
-        list[int] | None, Option("--tokens", metavar="N", help="Default: 1, 128 and 8192.")
+        list[int] | None, Option("--tokens", metavar="N", help="By default 1, 128 and 8192.")
     ] = None,
     threads: Annotated[
         int | None, Option("--threads", metavar="N", help="For us, the copy and the peers alike.")
     ] = None,
     full: Annotated[bool, Option("--full", help="Every op in every dtype and size.")] = False,
-    case: Annotated[
-        _Names,
-        Option("--case", metavar="NAME", help="Time a variant, such as bhsd, or all of them."),
-    ] = None,
+    case: Annotated[_Names, Option("--case", metavar="NAME", help=_CASE_HELP)] = None,
     mode: Annotated[
         str, Option("--mode", metavar="MODE", help="forward, backward or training.")
     ] = "forward",
@@ -44,7 +51,7 @@ def bench(
     config: options.Config = None,
     interleaved: options.Interleaved = None,
     peer: Annotated[
-        _Names, Option("--peer", metavar="NAME", help="Only this peer, such as torch, or none.")
+        _Names, Option("--peer", metavar="NAME", help="Only this peer, such as vllm, or none.")
     ] = None,
     without: Annotated[
         _Names, Option("--without", metavar="NAME", help="Omit a peer, such as torch.compile.")
@@ -53,9 +60,11 @@ def bench(
         str | None,
         Option("--kernel", metavar="FILE:FUNCTION", help="Race your own function for one --op."),
     ] = None,
-    rounds: Annotated[int, Option("--rounds", metavar="N", help="Samples of each.")] = 21,
+    rounds: Annotated[
+        int, Option("--rounds", metavar="N", help="Samples of each contestant.")
+    ] = 21,
     graph: Annotated[
-        bool, Option("--graph", help="Time CUDA graph replays, without the host's share.")
+        bool, Option("--graph", help="Time CUDA graph replays, which leave out host time.")
     ] = False,
     brief: Annotated[bool, Option("--brief", help="Print only the summary.")] = False,
     svg: Annotated[
@@ -63,10 +72,11 @@ def bench(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Time each op beside a plain copy and the installed peers.
+    """Time each op beside a copy and the installed peers.
 
     Without --op or --full, rms_norm_rope runs in three dtypes at three sizes, and the other ops
     in float32 at 128 tokens. --op, --dtype, --tokens, --case, --peer and --without may be repeated.
+    Ctrl-C reports what has been timed so far.
     """
     from numbarope._bench.selection import Selection
     from numbarope._bench.session import Session, Settings
@@ -74,26 +84,50 @@ def bench(
 
     if svg is not None and (svg.is_dir() or not svg.parent.is_dir()):
         raise ValueError(f"--svg is {svg}, but must name a file in a folder that exists.")
-    session = Session(
-        Selection(
-            op or (), dtype or (), tokens or (), case or (), mode, full, arrays, config, interleaved
-        ),
-        Settings(backend, threads, rounds, graph, peer or (), without or (), kernel),
+    selection = Selection(
+        op or (), dtype or (), tokens or (), case or (), mode, full, arrays, config, interleaved
     )
-    setup = session.describe()
+    settings = Settings(backend, threads, rounds, graph, peer or (), without or (), kernel)
     report = bench_report.Report(None if json else console(), brief=brief)
-    report.begin(setup)
+    setup: dict[str, Any] = {}
     results: list[Result] = []
-    with session.prepared():
-        for workload in session.workloads:
-            results.append(_run_with_progress(session, workload, len(results)))
-            report.add(results[-1])
-    report.end(results)
-    if json:
-        print_json(setup | {"results": [result.as_json(backend) for result in results]})
-    if svg is not None:
+    with _one_interrupt() as interrupted:
+        with contextlib.suppress(KeyboardInterrupt):
+            session = Session(selection, settings)
+            setup = session.describe()
+            report.begin(setup)
+            with session.prepared():
+                for workload in session.workloads:
+                    result = _run_with_progress(session, workload, len(results))
+                    if interrupted.is_set():  # A peer's library swallowed the exception.
+                        break
+                    results.append(result)
+                    report.add(result)
+        report.end(results, interrupted=interrupted.is_set())
+        if json:
+            rows = [result.as_json(backend) for result in results]
+            print_json(setup | {"interrupted": interrupted.is_set(), "results": rows})
+    if svg is not None and not interrupted.is_set():
         report.save_svg(svg)
-    raise typer.Exit(0 if all(result.passed for result in results) else MISMATCH)
+    if not all(result.passed for result in results):
+        raise typer.Exit(MISMATCH)
+    raise typer.Exit(_INTERRUPTED if interrupted.is_set() else 0)
+
+
+@contextlib.contextmanager
+def _one_interrupt() -> Iterator[threading.Event]:
+    """Only the first SIGINT raises: `timeout` sends two, and the second would cut the report."""
+    interrupted = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        yield interrupted
 
 
 def _run_with_progress(session: Session, workload: Workload, done: int) -> Result:

@@ -8,15 +8,21 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from numbarope._bench.results import COPY, OURS, UNFUSED, Outcome, Result
+from numbarope._bench.results import COPY, OURS, TENSORS, UNFUSED, Outcome, Result
 from numbarope._bench.workloads import STANDARD, Workload
 from numbarope_cli.output import one_line
 from numbarope_cli.picture import save_picture
 
-_BAR = 18
+_BAR = 16
 _LONGEST_DETAIL = 240
 _TIE = 1.02
 """A ratio nearer to 1 than this is not coloured as a win or a loss."""
+_FRESH_MEMORY = (
+    "Page faults can't be taken out here, so forward calls write into ready results. "
+    "Temporaries and gradients still pay for fresh pages.",
+    "Numba has no caching allocator, so forward calls write into ready results.",
+)
+"""On the CPU, and on a GPU."""
 
 
 class Report:
@@ -33,16 +39,23 @@ class Report:
 
     def add(self, result: Result) -> None:
         if not result.passed:
-            detail = one_line(result.outcomes[0].detail)
+            detail = one_line(result.problem)
             self._show("", Text(f"{title(result.workload)}: WRONG, so not timed. {detail}", "red"))
-        elif not self._brief:
+        elif not (self._brief or result.workload.counts_vary):
             self._show("", Text(title(result.workload), "bold"), *self._details(result))
 
-    def end(self, results: Sequence[Result]) -> None:
-        if self._brief or len(results) > 1:
-            self._show("", self._summary(results))
+    def end(self, results: Sequence[Result], *, interrupted: bool) -> None:
+        plain = [result for result in results if not result.baseline]
+        if plain and (self._brief or len(plain) > 1):
+            self._show("", self._summary(plain, OURS))
+            if on_tensors := [result for result in plain if result.samples(TENSORS)]:
+                self._show("", Text("On torch tensors", "bold"), self._summary(on_tensors, TENSORS))
+        for baseline in dict.fromkeys(result.baseline for result in results if result.baseline):
+            self._show("", *_against([each for each in results if each.baseline == baseline]))
         if self._brief:
             self._show(*_troubles(results))
+        if interrupted:
+            self._show("", Text("Interrupted: the rest was not timed.", "red"))
         outcomes = [outcome for result in results for outcome in result.outcomes]
         if any(outcome.samples and outcome.samples.disturbed for outcome in outcomes):
             self._show(Text("Other threads kept running, and may have slowed some calls.", "red"))
@@ -58,7 +71,7 @@ class Report:
 
     def _details(self, result: Result) -> Iterator[RenderableType]:
         table = _table(
-            Column("", width=13),
+            Column("", width=14),
             *(Column(name, justify="right") for name in ("median", "spread", "GB/s")),
             Column("share of a copy", width=_BAR + 6),
             Column("numbarope is", justify="right"),
@@ -68,7 +81,7 @@ class Report:
         longest = max(result.speed(outcome.name, over=COPY) or 0 for outcome, _ in timed)
         for outcome, samples in timed:
             spread = (samples.upper_quartile - samples.lower_quartile) / samples.median / 2
-            compared = outcome.name not in (OURS, COPY)
+            compared = outcome.name not in (OURS, TENSORS, COPY)
             table.add_row(
                 Text(outcome.name, "bold" if outcome.name == OURS else ""),
                 _time(samples.median),
@@ -82,42 +95,66 @@ class Report:
             if outcome.status not in ("ok", "absent"):
                 yield _trouble(outcome)
 
-    def _summary(self, results: Sequence[Result]) -> Table:
+    def _summary(self, results: Sequence[Result], name: str) -> Table:
         raced = any(result.fastest_peer for result in results)
-        fused = any(result.speed(OURS, over=UNFUSED) for result in results)
-        # There is room for the case's name or for the peer's, but not for both.
+        fused = name == OURS and any(result.samples(UNFUSED) for result in results)
         by_case = len({result.workload.case for result in results}) > 1
-        bar_scale = 0 if raced and by_case else 4 if raced or (fused and by_case) else 12
+        # In 80 columns, the case's name and the unfused calls each leave room for less.
+        names_peer = raced and not by_case
+        bar_scale = 0 if raced or (by_case and fused) else 12
         table = _table(
             *(["case"] if by_case else []),
-            "op",
-            "dtype",
-            Column("tokens", justify="right"),
-            Column("median", justify="right"),
-            "of a copy" if bar_scale else "of a\ncopy",
+            *_workload_columns(),
+            "share of\na copy" if bar_scale else "of a\ncopy",
             *(["over\nunfused"] if fused else []),
-            *(["over\npeers" if by_case else "over the\nfastest peer"] if raced else []),
+            *(["speed-up over the\nfastest peer" if names_peer else "over\npeers"] * raced),
+            gap=1 if by_case and raced else 2,
         )
         for result in results:
-            workload = result.workload
-            row: list[RenderableType] = [one_line(workload.case)] if by_case else []
-            row += [workload.op, workload.dtype, str(workload.tokens)]
-            if samples := result.outcomes[0].samples:
-                row += [_time(samples.median), self._bar(result, OURS, bar_scale, most=1)]
-            else:
-                row += [Text("WRONG", "red"), ""]
+            row: list[RenderableType] = [one_line(result.workload.case)] if by_case else []
+            row += _workload_cells(result, name)
+            row.append(self._bar(result, name, bar_scale, most=1) if result.passed else "")
             if fused:
-                row.append(_factor(result.speed(OURS, over=UNFUSED)))
+                row.append(_factor(result.speed(name, over=UNFUSED)))
             if peer := result.fastest_peer:
-                row.append(_factor(result.speed(OURS, over=peer), "" if by_case else f" {peer}"))
+                row.append(_factor(result.speed(name, over=peer), f" {peer}" * names_peer))
             table.add_row(*row)
         return table
 
     def _bar(self, result: Result, name: str, scale: float, most: float = float("inf")) -> Text:
         share = result.speed(name, over=COPY) or 0
-        style = {OURS: "cyan", COPY: "dim", UNFUSED: "dim cyan"}.get(name, "yellow")
+        style = {OURS: "cyan", TENSORS: "cyan", COPY: "dim", UNFUSED: "dim cyan"}.get(
+            name, "yellow"
+        )
         bar = self._block * round(min(share, most) * scale)
-        return Text.assemble(f"{share:.2f} ", (bar, style))
+        return Text.assemble(f"{share:.2f}", (f" {bar}".rstrip(), style))
+
+
+def _against(results: Sequence[Result]) -> Iterator[RenderableType]:
+    """Results that have one baseline."""
+    yield Text(f"{results[0].workload.case}, beside {results[0].baseline}", "bold")
+    table = _table(
+        *_workload_columns(),
+        Column("baseline", justify="right"),
+        Column("time over it", justify="right"),
+        gap=2,
+    )
+    for result in results:
+        baseline, ratio = result.samples(result.baseline), result.speed(result.baseline, over=OURS)
+        figures = [_time(baseline.median), f"{_three_digits(ratio)}×"] if baseline and ratio else []
+        table.add_row(*_workload_cells(result, OURS), *figures)
+    yield table
+
+
+def _workload_columns() -> list[Column | str]:
+    return ["op", "dtype", Column("tokens", justify="right"), Column("median", justify="right")]
+
+
+def _workload_cells(result: Result, name: str) -> list[RenderableType]:
+    workload, samples = result.workload, result.samples(name)
+    tokens = f"{'1 to ' * workload.counts_vary}{workload.tokens}"
+    median = _time(samples.median) if samples and result.passed else Text("WRONG", "red")
+    return [workload.op, workload.dtype, tokens, median]
 
 
 def title(workload: Workload) -> str:
@@ -133,6 +170,7 @@ def _header(setup: dict[str, Any]) -> Table:
     peers = [
         f"{peer['name']} {'absent' if peer['absent'] else peer['version'] or ''}".strip()
         for peer in setup["peers"]
+        if peer["name"] != TENSORS
     ]
     table = Table.grid(Column(style="bold"), padding=(0, 2))
     if "gpus" in setup:
@@ -143,11 +181,15 @@ def _header(setup: dict[str, Any]) -> Table:
         table.add_row("Load", Text(f"{load:.1f}: the machine is busy, so expect noise", "red"))
     table.add_row("Software", ", ".join(f"{name} {versions[name]}" for name in shown))
     table.add_row("Peers", ", ".join(peers) or "none")
+    if setup["advice"]:
+        table.add_row("", setup["advice"])
     table.add_row(
         "Timing",
         f"{setup['mode']}, {threads} thread{'s' if threads > 1 else ''}, {setup['arrays']} arrays, "
         f"{setup['rounds']} rounds, {setup['clock']}",
     )
+    if not setup["reuses_memory"]:
+        table.add_row("Memory", _FRESH_MEMORY["gpus" in setup])
     return table
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from numbarope import _reference_backward, reference
 from numbarope._bench.inputs import Array, Inputs, positions_of
 from numbarope._bench.ours import norm_options, rotary_of
-from numbarope._bench.workloads import CACHE_OP, ROW_OPS, Workload
+from numbarope._bench.workloads import CACHE_OP, Workload
 from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import as_numpy, is_array
-from numbarope._verify.compare import NMSE_LIMITS, Expected, compare, flatten
+from numbarope._verify.compare import NMSE_LIMITS, Expected, compare, flatten, within
 from numbarope._verify.oracle import expect
 
 _SAMPLE_TOKENS = 32
@@ -57,7 +57,9 @@ class Checker:
         return _take(array.reshape(shape), self._tokens, axis)
 
     def _token_axis(self, layout: str) -> int:
-        return 0 if self._workload.op in (*ROW_OPS, CACHE_OP) else layout.index("s")
+        return (
+            0 if self._workload.facts.rows or self._workload.op == CACHE_OP else layout.index("s")
+        )
 
     def _expect(self, strict: bool) -> list[Expected]:
         workload = self._workload
@@ -77,10 +79,11 @@ class Checker:
         workload, inputs = self._workload, self._inputs
         data, _ = self._operands(self._tokens)
         norm = norm_options(workload) if workload.norms else {}
-        if workload.op in ROW_OPS:
-            return expect(workload.op, *data, *inputs.weights, strict=strict, **norm)
+        if workload.facts.rows:
+            results = expect(workload.op, *data, *inputs.weights, strict=strict, **norm)
+            return results if strict else list(map(_even_if_truncated, results))
         layouts: dict[str, Any] = {"layout": workload.layout, "out_layout": workload.out_layout}
-        if not workload.turns:
+        if not workload.rotates:
             return expect(workload.op, *data, **layouts)
         # A user's kernel computes its own angles, so peers are allowed float32 ones.
         rotary = rotary_of(workload, inputs) if strict else workload.model.rotary
@@ -105,7 +108,7 @@ class Checker:
         workload, weights = self._workload, self._inputs.weights
         data, upstreams = self._operands(tokens)
         norm = norm_options(workload)
-        if workload.op in ROW_OPS:
+        if workload.facts.rows:
             added = workload.op == "add_rms_norm"
             trains = workload.mode == "training"
             dx, dweight = _reference_backward.rms_norm_backward(
@@ -117,7 +120,7 @@ class Checker:
             )
             return [dx] * (len(data) if trains else 1), [dweight]
         back: dict[str, Any] = {"layout": workload.out_layout, "out_layout": workload.layout}
-        if not workload.turns:
+        if not workload.rotates:
             return [reference.transpose_heads(upstreams[0], **back)], []
         rotary, positions = rotary_of(workload, self._inputs), self._inputs.indices[0][..., tokens]
         if not workload.norms:
@@ -142,6 +145,13 @@ class Checker:
 def _take(array: Array, tokens: Array, axis: int) -> Array:
     """`np.take` would first copy the whole of a strided array."""
     return array[(slice(None),) * axis + (tokens,)]
+
+
+def _even_if_truncated(expected: Expected) -> Expected:
+    """vLLM's CPU kernels cut a bfloat16 sum short, and must not leave the race for that."""
+    if expected.name != "sum":
+        return expected
+    return within("sum", expected.exact, expected.dtype, np.abs(expected.exact), strict=False)
 
 
 def _by_nmse(name: str, dtype: str, exact: Array, limit: float) -> Expected:

@@ -1,20 +1,21 @@
 """One workload's race: check every contestant, keep each one's best formulation, then time them."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numbarope import get_num_threads
-from numbarope._bench import ours
+from numbarope._bench import baselines, ours
 from numbarope._bench.checking import Checker
 from numbarope._bench.formulas import Formulation, Function, Unsupported
 from numbarope._bench.inputs import Array, Inputs, for_peers, make_inputs
 from numbarope._bench.peers import Peer
 from numbarope._bench.place import Call, Place
-from numbarope._bench.results import COPY, OURS, Outcome, Result
+from numbarope._bench.results import COPY, OURS, TENSORS, Outcome, Result
 from numbarope._bench.timing import Entrant, race, warm_up
-from numbarope._bench.workloads import Workload
+from numbarope._bench.workloads import Situation, Workload
 from numbarope._verify.arrays import aligned_copy
 from numbarope._verify.compare import flatten
 
@@ -30,9 +31,13 @@ def run_workload(workload: Workload, place: Place, peers: Sequence[Peer], rounds
     entries = [contest.enter_ours()]
     if entries[0].entrant is None:
         return Result(workload, [entries[0].outcome])
+    if workload.counts_vary:
+        return Result(workload, contest.race_counts(rounds))
     copies = map(warm_up, place.copies(workload.traffic))
     entries.append(_Entry(Outcome(COPY), min(copies, key=lambda entrant: entrant.estimate)))
-    entries += [contest.enter_peer(peer) for peer in peers if workload.op in peer.ops]
+    if workload.situation:
+        entries.append(contest.enter_baseline(workload.situation))
+    entries += [contest.enter_peer(peer) for peer in peers if contest.admits(peer)]
     samples = iter(race([entry.entrant for entry in entries if entry.entrant], rounds))
     return Result(
         workload,
@@ -47,7 +52,9 @@ class Contest:
     """Makes a workload's arrays, and admits the contestants whose results are right."""
 
     def __init__(self, workload: Workload, place: Place) -> None:
-        self.workload, self.place = workload, place
+        allocates = workload.mode != "forward" or workload.needs_gradient or workload.counts_vary
+        self.workload = workload._replace(ready=not (place.reuses_memory or allocates))
+        self.place = place
         self.inputs = make_inputs(workload)
         self.checker = Checker(workload, self.inputs)
         self.own_arrays = "torch" if workload.needs_torch else place.arrays
@@ -55,6 +62,34 @@ class Contest:
     def enter_ours(self) -> _Entry:
         formulation = ours.formulate(self.workload)
         return self._enter(Outcome(OURS), formulation, self.inputs, self.own_arrays)
+
+    def enter_baseline(self, situation: Situation) -> _Entry:
+        outcome = Outcome(situation.value)
+        if situation is Situation.DECODE:
+            call = baselines.negation(self._load(self.inputs, "torch")[0].data[0])
+            return _Entry(outcome, warm_up(self.place.timer([call], contextlib.nullcontext)))
+        if situation is Situation.GRADIENT:
+            formulation = baselines.torch_norm(self.workload)
+        else:
+            formulation = ours.formulate(self.workload)._replace(context=baselines.one_thread)
+        return self._enter(outcome, formulation, self.inputs, "torch")
+
+    def race_counts(self, rounds: int) -> list[Outcome]:
+        workload, inputs = self.workload, self._load(self.inputs, self.own_arrays)[0]
+        assert workload.situation is not None
+        formulation = ours.formulate(workload)
+
+        def call_of(tokens: int) -> Call:
+            return self._bind(formulation, [baselines.shortened(inputs, tokens)])[0]
+
+        varied, steady = baselines.race_counts(workload, call_of, rounds)
+        return [Outcome(OURS, samples=varied), Outcome(workload.situation.value, samples=steady)]
+
+    def admits(self, peer: Peer) -> bool:
+        """Peers are written for inference or for a whole training step, not for half of one."""
+        if self.workload.situation is Situation.GRADIENT or self.workload.op not in peer.ops:
+            return False
+        return peer.name != TENSORS or self.own_arrays != "torch"
 
     def enter_peer(self, peer: Peer) -> _Entry:
         """A peer's trouble is a line of the results, never the end of the run."""
@@ -72,7 +107,7 @@ class Contest:
             return min(entries, key=lambda entry: (not entry.entrant, _estimate(entry)))
 
     def _try(self, outcome: Outcome, peer: Peer, formulation: Formulation) -> _Entry:
-        inputs = for_peers(self.workload, self.inputs)
+        inputs = self.inputs if peer.name == TENSORS else for_peers(self.workload, self.inputs)
         if not peer.trusted:
             inputs = inputs.map(aligned_copy)
         try:
@@ -84,27 +119,30 @@ class Contest:
         self, outcome: Outcome, formulation: Formulation, inputs: Inputs, arrays: str
     ) -> _Entry:
         outcome = outcome._replace(formulation=formulation.name or None)
-        if arrays == "torch":
-            import torch
-
-            torch.set_num_threads(get_num_threads())
-        sets = self.place.load(inputs, arrays, self.workload.traffic)
+        sets = self._load(inputs, arrays)
         calls = self._bind(formulation, sets)
-        if arrays == "numba" and self.workload.mode == "forward":
-            # Numba has no caching allocator, so its users pass `out`, and so do we.
+        if self.workload.ready and formulation.ours:
             calls = [functools.partial(call, call()) for call in calls]
         with formulation.context():
             result = calls[0]()
         if formulation.heads_first:
             result = [_swap_heads_and_tokens(output) for output in flatten(result)]
-        if wrong := self.checker.mismatch(result, sets[0].caches, strict=outcome.name == OURS):
+        if wrong := self.checker.mismatch(result, sets[0].caches, strict=formulation.ours):
             return _Entry(outcome._replace(status="wrong", detail=wrong))
         del result
-        return _Entry(outcome, warm_up(self.place.timer(calls, formulation.context)))
+        in_model = self.workload.situation is Situation.AFTER_MATMUL
+        timer = baselines.after_matmul if in_model else self.place.timer
+        return _Entry(outcome, warm_up(timer(calls, formulation.context)))
+
+    def _load(self, inputs: Inputs, arrays: str) -> list[Inputs]:
+        if arrays == "torch":
+            import torch
+
+            torch.set_num_threads(get_num_threads())
+        return self.place.load(inputs, arrays, self.workload.traffic)
 
     def _bind(self, formulation: Formulation, sets: Sequence[Inputs]) -> list[Call]:
-        trains = self.workload.mode == "training"
-        if trains:
+        if self.workload.needs_gradient:
             for weight in sets[0].weights:
                 weight.requires_grad_()
         function = formulation.build(sets[0])
@@ -113,8 +151,10 @@ class Contest:
             operands: Sequence[Array] = inputs.operands(self.workload)
             if formulation.heads_first:
                 operands = [_swap_heads_and_tokens(operand) for operand in operands]
-            if trains:
+            if self.workload.mode == "training":
                 calls.append(_training_step(function, operands, inputs.weights))
+            elif self.workload.needs_gradient:
+                calls.append(functools.partial(function, *(x.requires_grad_() for x in operands)))
             else:
                 calls.append(functools.partial(function, *operands))
         return calls

@@ -1,5 +1,6 @@
-"""Builds any op from a library's own norm and turn, so that each peer states only those."""
+"""Builds any op from a library's own norm and rotation, so that each peer states only those."""
 
+import collections
 import contextlib
 import operator
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class Formulation(NamedTuple):
     """Entered around each batch of calls."""
     heads_first: bool = False
     """Whether it takes and returns `bhsd` views of the data, as transformers passes them."""
+    ours: bool = False
+    """Whether it is one of our ops, which takes `out` and is held to our own bound."""
 
 
 def _write_rows(cache: Array, slots: Array, rows: Array) -> None:
@@ -37,7 +40,7 @@ class Steps(NamedTuple):
     """A library's parts of the ops."""
 
     norm: Callable[[Array, Array], Array]
-    turn: Step | None
+    rotate: Step | None
     transpose: Step
     """From `bshd` to a contiguous `bhsd`."""
     widen: Step | None = None
@@ -45,6 +48,20 @@ class Steps(NamedTuple):
     narrow: Step | None = None
     add: Callable[[Array, Array], Array] = operator.add
     write_rows: Callable[[Array, Array, Array], object] = _write_rows
+
+
+def reusing(workload: Workload, function: Function) -> Function:
+    """With ready results, each call of `function` gets an earlier call's result as its `out`."""
+    if not workload.ready:
+        return function
+    # A step is called for Q and K in turn.
+    results: collections.deque[Array] = collections.deque(None for _ in workload.head_counts[:2])
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results.append(function(*args, **kwargs, out=results.popleft()))
+        return results[-1]
+
+    return call
 
 
 def compose(workload: Workload, inputs: Inputs, steps: Steps) -> Function:
@@ -100,7 +117,7 @@ def _chain(workload: Workload, steps: Steps, weight: Array | None) -> Step:
     stages = [
         steps.widen,
         None if weight is None else lambda x: norm(x, weight),
-        steps.turn,
+        steps.rotate,
         steps.narrow,
         steps.transpose if workload.transposed else None,
     ]

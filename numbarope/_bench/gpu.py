@@ -38,6 +38,7 @@ class _Gpu(abc.ABC):
     """Implements `Place`, given a library's arrays and events."""
 
     arrays: str
+    reuses_memory: bool
     clock = "CUDA events around back-to-back calls, host time included"
 
     def __init__(self) -> None:
@@ -66,12 +67,12 @@ class _Gpu(abc.ABC):
         return [first, *(Inputs(*other[:3], *first[3:]) for other in others)]
 
     def timer(self, calls: Sequence[Call], context: Context) -> Timer:
-        rotate, start, end = _rotation(calls), self._event(), self._event()
+        make_calls, start, end = _in_laps(calls), self._event(), self._event()
 
         def run(count: int) -> float:
             with context():
                 start.record()
-                rotate(count)
+                make_calls(count)
                 end.record()
             end.synchronize()
             return float(start.elapsed_time(end)) / 1000 / count
@@ -89,25 +90,26 @@ class _Gpu(abc.ABC):
         return [self.timer(calls, contextlib.nullcontext)]
 
     def _sets(self, traffic: int) -> int:
-        """Enough that a set has left L2 before its next turn."""
+        """Enough that a set has left L2 before it is used again."""
         return min(math.ceil(3 * self._l2_cache / traffic), _MOST_SETS) or 1
 
 
-def _rotation(calls: Sequence[Call]) -> Callable[[int], None]:
+def _in_laps(calls: Sequence[Call]) -> Callable[[int], None]:
     """Each result lives for a lap, or the allocator would hand back one block that stays in L2."""
     kept: list[Any] = [None] * len(calls)
-    turns = itertools.cycle(enumerate(calls))
+    laps = itertools.cycle(enumerate(calls))
 
-    def rotate(count: int) -> None:
-        for index, call in itertools.islice(turns, count):
+    def make_calls(count: int) -> None:
+        for index, call in itertools.islice(laps, count):
             kept[index] = None
             kept[index] = call()
 
-    return rotate
+    return make_calls
 
 
 class _NumbaGpu(_Gpu):
     arrays = "numba"
+    reuses_memory = False
 
     def __init__(self) -> None:
         from numba import cuda
@@ -137,6 +139,7 @@ class _NumbaGpu(_Gpu):
 
 class _TorchGpu(_Gpu):
     arrays = "torch"
+    reuses_memory = True
 
     def __init__(self) -> None:
         import torch
@@ -167,13 +170,13 @@ class _GraphGpu(_TorchGpu):
 
     def timer(self, calls: Sequence[Call], context: Context) -> Timer:
         captured = len(calls) * math.ceil(_FEWEST_CAPTURED_CALLS / len(calls))
-        graph, rotate = self._cuda.CUDAGraph(), _rotation(calls)
+        graph, make_calls = self._cuda.CUDAGraph(), _in_laps(calls)
         # Compiling, tuning and uploading all happen in first calls, and none can be captured.
         with context():
-            _rotation(calls)(captured)
+            _in_laps(calls)(captured)
         with self._cuda.graph(graph, stream=self._stream), context():
-            rotate(captured)
-        # The graph holds bare addresses, so `rotate` and the buffers behind it must outlive it.
-        replay = functools.partial(lambda _kept_alive: graph.replay(), rotate)
+            make_calls(captured)
+        # The graph holds bare addresses, so `make_calls` and the buffers behind it must outlive it.
+        replay = functools.partial(lambda _kept_alive: graph.replay(), make_calls)
         timer = super().timer([replay], contextlib.nullcontext)
         return lambda count: timer(math.ceil(count / captured)) / captured

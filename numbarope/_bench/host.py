@@ -32,11 +32,12 @@ class Host:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
+        self.reuses_memory = platform.libc_ver()[0] == "glibc"
         self._pool = ThreadPoolExecutor(max(threads - 1, 1))
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
-        with self._pool, _freed_memory_kept():
+        with self._pool, _freed_memory_kept() if self.reuses_memory else contextlib.nullcontext():
             yield
 
     def free_memory(self) -> int | None:
@@ -91,9 +92,6 @@ def _half_a_page_apart(size: int) -> tuple[Array, Array]:
 @contextlib.contextmanager
 def _freed_memory_kept() -> Iterator[None]:
     """glibc unmaps large blocks, so a peer with temporaries would mostly time page faults."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbarope import reference
-from numbarope._bench.workloads import CACHE_OP, FIRST_POSITION, ROW_OPS, Workload
+from numbarope._bench.workloads import CACHE_OP, FIRST_POSITION, Workload
 from numbarope._dtypes import FLOATS
 from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import aligned_copy
@@ -22,7 +22,7 @@ Array = Any
 
 
 class Inputs(NamedTuple):
-    """The arrays of one call. The first three fields grow with the tokens, and rotate on a GPU."""
+    """The arrays of one call. The first three fields grow with the tokens, and a GPU has many."""
 
     data: tuple[Array, ...]
     caches: tuple[Array, ...]
@@ -60,7 +60,7 @@ def make_inputs(workload: Workload) -> Inputs:
         gain = generator.uniform(0.5, 1.5, model.width if is_row else model.head_dim)
         return aligned_copy((gain - model.weight_offset).astype(dtype))
 
-    is_row = workload.op in ROW_OPS
+    is_row = workload.facts.rows
     blocks = math.ceil(workload.tokens / BLOCK_SIZE)
     cache_shape = blocks, BLOCK_SIZE, model.kv_heads, model.head_dim
     slots = generator.permutation(blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
@@ -71,7 +71,7 @@ def make_inputs(workload: Workload) -> Inputs:
         caches=(np.zeros(cache_shape, dtype),) * 2 if workload.op == CACHE_OP else (),
         upstreams=tuple(map(random, upstream_shapes)),
         weights=tuple(weight() for _ in workload.head_counts[:2] if workload.norms),
-        tables=_tables(workload, positions) if workload.turns else (),
+        tables=_tables(workload, positions) if workload.rotates else (),
         indices=(
             positions if workload.computed else np.arange(workload.tokens),
             slots.ravel()[: workload.tokens],
@@ -93,8 +93,8 @@ def for_peers(workload: Workload, inputs: Inputs) -> Inputs:
 
 def _shapes(workload: Workload, layout: str) -> list[tuple[int, ...]]:
     tokens, model = workload.tokens, workload.model
-    if workload.op in ROW_OPS:
-        return [(tokens, model.width)] * (2 if workload.op == "add_rms_norm" else 1)
+    if workload.facts.rows:
+        return [(tokens, model.width)] * len(workload.facts.inputs)
     return [
         tuple({"b": 1, "s": tokens, "h": heads, "d": model.head_dim}[axis] for axis in layout)
         for heads in workload.head_counts
@@ -121,18 +121,18 @@ def positions_of(workload: Workload) -> NDArray[Any]:
 
 
 def _tables(workload: Workload, positions: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-    """A pair (1, 0) turns into (cos, sin), so the reference writes the tables of any Rotary."""
+    """A pair (1, 0) rotates to (cos, sin), so the reference writes the tables of any Rotary."""
     model = workload.model
     first, second = pair_slices(workload)
     unit = np.zeros((workload.tokens, 1, model.head_dim))
     unit[..., first] = 1
-    turned = reference.rope(unit, model.rotary, layout="shd", positions=positions)[:, 0]
+    rotated = reference.rope(unit, model.rotary, layout="shd", positions=positions)[:, 0]
     dtype = arithmetic_of(workload.dtype)
-    return tuple(aligned_copy(turned[:, half].astype(dtype)) for half in (first, second))
+    return tuple(aligned_copy(rotated[:, half].astype(dtype)) for half in (first, second))
 
 
-def turned_slice(workload: Workload) -> slice:
-    """The channels of a head that turn."""
+def rotated_slice(workload: Workload) -> slice:
+    """The channels of a head that rotate."""
     model = workload.model
     start = model.rotary.start % model.head_dim
     return slice(start, start + model.rotary.dim)
@@ -140,8 +140,8 @@ def turned_slice(workload: Workload) -> slice:
 
 def pair_slices(workload: Workload) -> tuple[slice, slice]:
     """The first channel of every pair, and the second."""
-    turned = turned_slice(workload)
+    rotated = rotated_slice(workload)
     if workload.model.rotary.interleaved:
-        return slice(turned.start, turned.stop, 2), slice(turned.start + 1, turned.stop, 2)
-    middle = (turned.start + turned.stop) // 2
-    return slice(turned.start, middle), slice(middle, turned.stop)
+        return slice(rotated.start, rotated.stop, 2), slice(rotated.start + 1, rotated.stop, 2)
+    middle = (rotated.start + rotated.stop) // 2
+    return slice(rotated.start, middle), slice(middle, rotated.stop)

@@ -4,14 +4,14 @@ import functools
 from typing import Any
 
 import numbarope as nr
-from numbarope._bench.formulas import Formulation, Function, cache_write
+from numbarope._bench.formulas import Formulation, Function, cache_write, reusing
 from numbarope._bench.inputs import Array, Inputs
 from numbarope._bench.workloads import CACHE_OP, FIRST_POSITION, Workload
 
 
 def formulate(workload: Workload) -> Formulation:
     build = _backward if workload.mode == "backward" else _fused
-    return Formulation("", functools.partial(build, workload))
+    return Formulation("", functools.partial(build, workload), ours=True)
 
 
 def formulate_unfused(workload: Workload) -> list[Formulation]:
@@ -21,7 +21,7 @@ def formulate_unfused(workload: Workload) -> list[Formulation]:
 
 def rotary_of(workload: Workload, inputs: Inputs) -> nr.Rotary:
     rotary = workload.model.rotary
-    if workload.computed or not workload.turns:
+    if workload.computed or not workload.rotates:
         return rotary
     return nr.Rotary.from_tables(
         *inputs.tables, dim=rotary.dim, interleaved=rotary.interleaved, start=rotary.start
@@ -41,7 +41,7 @@ def _place_options(workload: Workload, inputs: Inputs) -> dict[str, Any]:
     options: dict[str, Any] = {"layout": workload.layout}
     if workload.transposed:
         options["out_layout"] = workload.out_layout
-    if workload.model.rotary.sections:
+    if workload.positioned or workload.model.rotary.sections:
         options["positions"] = inputs.indices[0]
     elif workload.computed:
         options["offset"] = FIRST_POSITION
@@ -103,23 +103,24 @@ def _unfused(workload: Workload, inputs: Inputs) -> Function:
     place = _place_options(workload, inputs)
     if workload.op == CACHE_OP:
         place = {"layout": "shd", "positions": inputs.indices[0]}
+    rms_norm, rope, rope_qk = (reusing(workload, op) for op in (nr.rms_norm, nr.rope, nr.rope_qk))
 
     def add_then_norm(x: Array, residual: Array) -> tuple[Array, Array]:
         summed = x + residual
-        return nr.rms_norm(summed, weight, eps=eps), summed
+        return rms_norm(summed, weight, eps=eps), summed
 
-    def norm_then_turn_both(q: Array, k: Array) -> Any:
+    def norm_then_rotate_both(q: Array, k: Array) -> Any:
         if workload.norms:
-            q, k = nr.rms_norm(q, weight, eps=eps), nr.rms_norm(k, k_weight, eps=eps)
-        return nr.rope_qk(q, k, rotary, **place)
+            q, k = rms_norm(q, weight, eps=eps), rms_norm(k, k_weight, eps=eps)
+        return rope_qk(q, k, rotary, **place)
 
     if workload.op == CACHE_OP:
-        return cache_write(workload, inputs, norm_then_turn_both)
+        return cache_write(workload, inputs, norm_then_rotate_both)
     calls: dict[str, Function] = {
         "add_rms_norm": add_then_norm,
-        "rope_qk": lambda q, k: (nr.rope(q, rotary, **place), nr.rope(k, rotary, **place)),
-        "rms_norm_rope": lambda x: nr.rope(nr.rms_norm(x, weight, eps=eps), rotary, **place),
-        "rms_norm_rope_qk": norm_then_turn_both,
+        "rope_qk": lambda q, k: (rope(q, rotary, **place), rope(k, rotary, **place)),
+        "rms_norm_rope": lambda x: rope(rms_norm(x, weight, eps=eps), rotary, **place),
+        "rms_norm_rope_qk": norm_then_rotate_both,
     }
     return calls[workload.op]
 

@@ -27,6 +27,10 @@ class Place(Protocol):
     def clock(self) -> str:
         """How calls are timed, for people."""
 
+    @property
+    def reuses_memory(self) -> bool:
+        """Whether a new result costs no fresh pages. Otherwise results are made in advance."""
+
     def prepared(self) -> contextlib.AbstractContextManager[None]:
         """Entered around the whole run."""
 
@@ -37,7 +41,7 @@ class Place(Protocol):
         """One contestant's sets of buffers, with empty caches of its own."""
 
     def timer(self, calls: Sequence[Call], context: Context) -> Timer:
-        """Times one call for each set of buffers, in rotation."""
+        """Times one call for each set of buffers, one after another."""
 
     def copies(self, traffic: int) -> list[Timer]:
         """Each way to read half of `traffic` bytes and write them to a ready buffer."""

@@ -6,6 +6,8 @@ from numbarope._bench.timing import Samples
 from numbarope._bench.workloads import Workload
 
 OURS, COPY, UNFUSED = "numbarope", "copy", "unfused"
+TENSORS = "tensors"
+"""We again, on torch tensors, in a race that gives us NumPy arrays."""
 
 
 class Outcome(NamedTuple):
@@ -27,23 +29,39 @@ class Result(NamedTuple):
     outcomes: list[Outcome]
 
     @property
+    def problem(self) -> str | None:
+        """What was wrong with a result of ours."""
+        ours = (each for each in self.outcomes if each.name in (OURS, TENSORS))
+        return next((each.detail for each in ours if each.status in ("wrong", "failed")), None)
+
+    @property
     def passed(self) -> bool:
-        return self.outcomes[0].status == "ok"
+        return self.problem is None
+
+    @property
+    def baseline(self) -> str | None:
+        return self.workload.situation.value if self.workload.situation else None
+
+    def samples(self, name: str | None) -> Samples | None:
+        return next((each.samples for each in self.outcomes if each.name == name), None)
 
     @property
     def fastest_peer(self) -> str | None:
         medians = {o.name: o.samples.median for o in self.outcomes if o.rival and o.samples}
         return min(medians, key=medians.__getitem__, default=None)
 
-    def speed(self, name: str, *, over: str | None) -> float | None:
+    def speed(self, name: str | None, *, over: str | None) -> float | None:
         """How many times as fast one contestant is as another, if both were timed."""
-        medians = {o.name: o.samples.median for o in self.outcomes if o.samples}
-        return medians[over] / medians[name] if name in medians and over in medians else None
+        first, second = self.samples(name), self.samples(over)
+        return second.median / first.median if first and second else None
 
     def gb_per_s(self, samples: Samples) -> float:
         return self.workload.traffic / samples.median / 1e9
 
-    def as_json(self, backend: str) -> dict[str, Any]:
+    def as_json(
+        self,
+        backend: str,
+    ) -> dict[str, Any]:
         workload, ours = self.workload, self.outcomes[0]
         return {
             "op": workload.op,
@@ -55,11 +73,14 @@ class Result(NamedTuple):
             "shape": workload.shape.replace("×", "x"),
             "bytes": workload.traffic,
             "status": "pass" if self.passed else "fail",
-            "detail": ours.detail,
+            "detail": self.problem,
             **self._figures(ours),
             "fastest_peer": self.fastest_peer,
             "speedup": self.speed(OURS, over=self.fastest_peer),
             "speedup_over_unfused": self.speed(OURS, over=UNFUSED),
+            "speedup_on_tensors": self.speed(TENSORS, over=self.fastest_peer),
+            "baseline": self.baseline,
+            "time_over_baseline": self.speed(self.baseline, over=OURS),
             "timings": [
                 {
                     "name": outcome.name,
@@ -81,6 +102,6 @@ class Result(NamedTuple):
             "samples": samples and samples.size,
             "page_faults": samples and samples.page_faults,
             "disturbed": samples and samples.disturbed,
-            "gb_per_s": samples and self.gb_per_s(samples),
+            "gb_per_s": None if self.workload.counts_vary else samples and self.gb_per_s(samples),
             "share_of_copy": self.speed(outcome.name, over=COPY),
         }

@@ -15,7 +15,7 @@ from numbarope._bench.host import Host
 from numbarope._bench.place import Place
 from numbarope._bench.results import Result
 from numbarope._bench.selection import Selection, select
-from numbarope._bench.workloads import Workload
+from numbarope._bench.workloads import Situation, Workload
 from numbarope._choices import require_known
 from numbarope._plan import ITEMSIZE
 from numbarope._verify.printing import printing_to_stderr
@@ -44,6 +44,8 @@ class Session:
         _check(settings)
         self.settings = settings
         self.workloads = select(selection)
+        if settings.backend == "cuda":
+            self.workloads = _for_a_gpu(self.workloads, settings.graph)
         self.threads = settings.threads or numbarope.get_num_threads()
         if self.threads > _MOST_THREADS:
             raise ValueError(
@@ -69,6 +71,7 @@ class Session:
             if all(each.needs_torch for each in self.workloads)
             else self.place.arrays,
             "clock": self.place.clock,
+            "reuses_memory": self.place.reuses_memory,
             "rounds": self.settings.rounds,
             **_machine.describe(cuda=self.settings.backend == "cuda"),
             "threads": self.threads,
@@ -77,6 +80,7 @@ class Session:
                 {"name": peer.name, "version": peer.version(), "absent": peer.missing()}
                 for peer in self.peers
             ],
+            "advice": peers.advice(self.settings.backend, self.peers),
         }
 
     @contextlib.contextmanager
@@ -131,7 +135,7 @@ class Session:
         """Roughly: our buffers and the copy's, then the peers' own, and their wide temporaries."""
         racing = [peer for peer in self.peers if not peer.missing()]
         owners = len(racing) if self.settings.backend == "cuda" else min(len(racing), 1)
-        temporaries = 4 * workload.elements * max(ITEMSIZE[workload.dtype], 4) if racing else 0
+        temporaries = 2 * workload.traffic * max(4 // ITEMSIZE[workload.dtype], 1) if racing else 0
         return (3 + owners) * workload.traffic + temporaries
 
     def _check_memory(self, workload: Workload) -> None:
@@ -145,6 +149,15 @@ class Session:
                     f"{workload.op} in {workload.dtype}, but {free / 2**30:,.1f} GiB is free. "
                     f"Use --tokens {workload.tokens * free // wanted} or fewer."
                 )
+
+
+def _for_a_gpu(workloads: Sequence[Workload], graph: bool) -> list[Workload]:
+    if graph and any(workload.counts_vary for workload in workloads):
+        raise ValueError("--graph replays one token count, so it can't time counts that vary.")
+    kept = [each for each in workloads if each.situation is not Situation.AFTER_MATMUL]
+    if not kept:
+        raise ValueError("--case after-matmul times CPU threads, so it needs --backend cpu.")
+    return kept
 
 
 def _check(settings: Settings) -> None:

@@ -76,6 +76,22 @@ def race(entrants: Sequence[Entrant], rounds: int) -> list[Samples]:
     return [_summarise(samples) for samples in taken]
 
 
+def time_in_order(*sides: Sequence[Sequence[Callable[[], object]]]) -> list[Samples]:
+    """Each side's first list of calls, then each side's second, with nothing warmed up.
+
+    The garbage collector stays on: what these calls leave for it is part of their cost.
+    """
+    taken: list[list[_Sample]] = [[] for _ in sides]
+    idle = wait_for_idle_threads()
+    for lists in zip(*sides, strict=True):
+        for samples, calls in zip(taken, lists, strict=True):
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            samples.append(_Sample((time.perf_counter() - start) / len(calls), None, not idle))
+    return [_summarise(samples) for samples in taken]
+
+
 def wait_for_idle_threads() -> bool:
     """Let other libraries' workers stop spinning, and return whether they did.
 

@@ -1,25 +1,27 @@
 """What can be timed: an op, a dtype, a size, and a named case that varies one thing."""
 
+import enum
 from typing import NamedTuple
 
-from numbarope import Rotary
+from numbarope import Rotary, _facts
 from numbarope._plan import ITEMSIZE
 
-ROW_OPS = ("rms_norm", "add_rms_norm")
+OPS = tuple(name for name in _facts.OPS if "gated" not in name and "quant" not in name)
 CACHE_OP = "qkv_rope_to_cache"
 HEADLINE_OP = "rms_norm_rope"
-OPS = (
-    *ROW_OPS,
-    "rope",
-    "rope_qk",
-    HEADLINE_OP,
-    "rms_norm_rope_qk",
-    "transpose_heads",
-    CACHE_OP,
-)
 STANDARD = "standard"
 FIRST_POSITION = 100
-"""At position 0 nothing turns, so one token there would check nothing."""
+"""At position 0 nothing rotates, so one token there would check nothing."""
+
+
+class Situation(enum.Enum):
+    """How calls come, other than back to back. The value names the baseline that joins the race."""
+
+    DECODE = "torch.neg"
+    GRADIENT = "torch.rms_norm"
+    UNSEEN = "the same count again"
+    CHANGING = "a steady count"
+    AFTER_MATMUL = "one thread"
 
 
 class Model(NamedTuple):
@@ -54,6 +56,24 @@ class Workload(NamedTuple):
     """Whether Q and K are slices of one QKV buffer."""
     tensors: bool = False
     """Whether we are given torch tensors on the CPU, in place of NumPy arrays."""
+    positioned: bool = False
+    """Whether computed angles come from `positions`, in place of an offset."""
+    situation: Situation | None = None
+    ready: bool = False
+    """Whether everyone writes into results made in advance."""
+
+    @property
+    def facts(self) -> _facts.Op:
+        return _facts.OPS[self.op]
+
+    @property
+    def counts_vary(self) -> bool:
+        """Then `tokens` is the most that a call has."""
+        return self.situation in (Situation.UNSEEN, Situation.CHANGING)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return self.mode == "training" or self.situation is Situation.GRADIENT
 
     @property
     def needs_torch(self) -> bool:
@@ -61,15 +81,15 @@ class Workload(NamedTuple):
 
     @property
     def norms(self) -> bool:
-        return self.model.qk_norm if self.op == CACHE_OP else "rms_norm" in self.op
+        return self.model.qk_norm if self.op == CACHE_OP else self.facts.normalizes
 
     @property
-    def turns(self) -> bool:
-        return "rope" in self.op
+    def rotates(self) -> bool:
+        return self.facts.rotates
 
     @property
-    def turns_whole_head(self) -> bool:
-        return self.turns and self.model.rotary.dim == self.model.head_dim
+    def rotates_whole_head(self) -> bool:
+        return self.rotates and self.model.rotary.dim == self.model.head_dim
 
     @property
     def out_layout(self) -> str:
@@ -81,26 +101,23 @@ class Workload(NamedTuple):
         heads, kv_heads = self.model.heads, self.model.kv_heads
         if self.op == CACHE_OP:
             return heads, kv_heads, kv_heads
-        return (heads, kv_heads) if self.op.endswith("_qk") else (heads,)
+        return (heads, kv_heads) if "k" in self.facts.inputs else (heads,)
 
     @property
     def elements(self) -> int:
-        """How many elements the forward op reads. It writes as many."""
-        if self.op in ROW_OPS:
-            return self.tokens * self.model.width * (2 if self.op == "add_rms_norm" else 1)
+        """Of one input of a row op, or of all heads."""
+        if self.facts.rows:
+            return self.tokens * self.model.width
         return self.tokens * sum(self.head_counts) * self.model.head_dim
 
     @property
     def traffic(self) -> int:
         """The fewest bytes of activations and gradients that any implementation moves."""
-        size = self.elements * ITEMSIZE[self.dtype]
-        # A norm's gradient reads the input again. A residual's reads two gradients and writes one.
-        backward = 3 if self.norms and self.op != "add_rms_norm" else 2
-        return size * {"forward": 2, "backward": backward, "training": 2 + backward}[self.mode]
+        return self.facts.bytes_moved(self.elements, ITEMSIZE[self.dtype], self.mode)
 
     @property
     def shape(self) -> str:
         """One token's shape, for people."""
-        if self.op in ROW_OPS:
+        if self.facts.rows:
             return str(self.model.width)
         return f"{'+'.join(map(str, self.head_counts))}×{self.model.head_dim}"

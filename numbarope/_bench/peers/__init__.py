@@ -6,9 +6,10 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numbarope import _machine
+from numbarope import _facts, _machine
 from numbarope._bench import ours
 from numbarope._bench.formulas import Formulation
+from numbarope._bench.results import TENSORS, UNFUSED
 from numbarope._bench.workloads import OPS, Workload
 from numbarope._choices import require_known
 
@@ -51,17 +52,31 @@ def _lazy(module: str, function: str = "formulate") -> Formulate:
 
 
 _on_tensors = functools.partial(Peer, arrays="torch", modes=("forward", "training"))
-_FUSED_OPS = ("add_rms_norm", "rope_qk", "rms_norm_rope", "rms_norm_rope_qk", "qkv_rope_to_cache")
+_FUSED_OPS = _facts.names(fused=True)
+_TO_INSTALL = {
+    "cpu": "torch onnxruntime onnx, or build vLLM for the CPU",
+    "cuda": "torch liger-kernel flashinfer-python vllm",
+}
 
 PEERS = (
+    Peer(TENSORS, lambda each: [ours.formulate(each)], "torch", ("torch",), ("cpu",), rival=False),
     Peer("numpy", _lazy("numpy_peer"), "numpy", ("numpy",), ("cpu",)),
     _on_tensors("torch", _lazy("torch_peers", "formulate_eager"), needs=("torch",)),
     _on_tensors("torch.compile", _lazy("torch_peers", "formulate_compiled"), needs=("torch",)),
     Peer("onnxruntime", _lazy("onnx_peer"), "numpy", ("onnxruntime", "onnx"), ("cpu",)),
     _on_tensors("liger", _lazy("liger_peer"), needs=("liger_kernel", "torch"), backends=("cuda",)),
     Peer("flashinfer", _lazy("flashinfer_peer"), "torch", ("flashinfer", "torch"), ("cuda",)),
-    _on_tensors("unfused", ours.formulate_unfused, arrays=None, ops=_FUSED_OPS, rival=False),
+    Peer("vllm", _lazy("vllm_peer"), "torch", ("vllm", "torch"), trusted=False),
+    _on_tensors(UNFUSED, ours.formulate_unfused, arrays=None, ops=_FUSED_OPS, rival=False),
 )
+
+
+def advice(backend: str, chosen: Sequence[Peer]) -> str | None:
+    """How to get peers, if some were wanted and NumPy is the only one at hand."""
+    present = [not peer.missing() for peer in chosen if peer.rival and peer.name != "numpy"]
+    if present and not any(present):
+        return f"No fast peer is installed. To race them: pip install {_TO_INSTALL[backend]}."
+    return None
 
 
 def choose(backend: str, mode: str, wanted: Sequence[str], omitted: Sequence[str]) -> list[Peer]:

@@ -1,4 +1,4 @@
-"""The ops from FlashInfer's kernels. Its residual norm works in place, as do its fastest turns."""
+"""The ops from FlashInfer's kernels. Its residual norm and its fastest rope work in place."""
 
 import functools
 
@@ -6,17 +6,17 @@ import flashinfer
 import torch
 
 from numbarope._bench.formulas import Formulation, Function, Unsupported, cache_write
-from numbarope._bench.inputs import Array, Inputs, turned_slice
-from numbarope._bench.workloads import CACHE_OP, ROW_OPS, Workload
+from numbarope._bench.inputs import Array, Inputs, rotated_slice
+from numbarope._bench.workloads import CACHE_OP, Workload
 
 
 def formulate(workload: Workload) -> list[Formulation]:
-    if workload.op not in (*ROW_OPS, "rope_qk", "rms_norm_rope_qk", CACHE_OP):
+    if workload.op not in ("rms_norm", "add_rms_norm", "rope_qk", "rms_norm_rope_qk", CACHE_OP):
         raise Unsupported("has no such op")
     if workload.dtype not in ("float16", "bfloat16"):
         raise Unsupported("takes 16-bit data only")
-    if workload.turns and turned_slice(workload).start:
-        raise Unsupported("turns leading channels only")
+    if workload.rotates and rotated_slice(workload).start:
+        raise Unsupported("rotates leading channels only")
     return [Formulation("in place", functools.partial(_build, workload), torch.inference_mode)]
 
 

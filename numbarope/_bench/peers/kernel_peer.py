@@ -31,7 +31,7 @@ def _build(kernel: Kernel, workload: Workload, inputs: Inputs) -> Function:
     values: dict[str, Any] = {"eps": workload.model.eps}
     names = ("weight",) if len(inputs.weights) == 1 else ("q_weight", "k_weight")
     values |= dict(zip(names, inputs.weights, strict=False))
-    if workload.turns:
+    if workload.rotates:
         positions = positions_of(workload)[None]
         values["base"] = _base_of(workload)
         values["positions"] = (

@@ -5,15 +5,15 @@ import functools
 from liger_kernel.transformers import functional as liger
 
 from numbarope._bench.formulas import Formulation, Function, Unsupported
-from numbarope._bench.inputs import Array, Inputs, turned_slice
+from numbarope._bench.inputs import Array, Inputs, rotated_slice
 from numbarope._bench.peers.torch_peers import fastest_context
-from numbarope._bench.workloads import ROW_OPS, Workload
+from numbarope._bench.workloads import Workload
 
 
 def formulate(workload: Workload) -> list[Formulation]:
-    if workload.op not in (*ROW_OPS, "rope_qk", "rms_norm_rope_qk"):
+    if workload.op not in ("rms_norm", "add_rms_norm", "rope_qk", "rms_norm_rope_qk"):
         raise Unsupported("has no such op")
-    if workload.turns and (workload.model.rotary.interleaved or turned_slice(workload).start):
+    if workload.rotates and (workload.model.rotary.interleaved or rotated_slice(workload).start):
         raise Unsupported("pairs the halves of leading channels only")
     build = functools.partial(_build, workload)
     heads_first = workload.op == "rope_qk"
@@ -23,9 +23,9 @@ def formulate(workload: Workload) -> list[Formulation]:
 def _build(workload: Workload, inputs: Inputs) -> Function:
     eps, weights = workload.model.eps, inputs.weights
 
-    def norm(x: Array, gain: Array) -> Array:
+    def norm(x: Array, weight: Array) -> Array:
         # In place, its backward would overwrite the upstream gradient that the next call reads.
-        return liger.liger_rms_norm(x, gain, eps, in_place=False)
+        return liger.liger_rms_norm(x, weight, eps, in_place=False)
 
     if workload.op == "rms_norm":
         return lambda x: norm(x, weights[0])
@@ -38,9 +38,9 @@ def _build(workload: Workload, inputs: Inputs) -> Function:
     if workload.op == "rope_qk":
         return lambda q, k: liger.liger_rope(q, k, cos, sin)
 
-    def norm_then_turn(q: Array, k: Array) -> tuple[Array, Array]:
+    def norm_then_rotate(q: Array, k: Array) -> tuple[Array, Array]:
         q, k = norm(q, weights[0]).transpose(1, 2), norm(k, weights[1]).transpose(1, 2)
         q, k = liger.liger_rope(q, k, cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2)
 
-    return norm_then_turn
+    return norm_then_rotate

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from numbarope import get_num_threads
 from numbarope._bench.formulas import Formulation, Function, Unsupported
-from numbarope._bench.inputs import Array, Inputs, turned_slice
+from numbarope._bench.inputs import Array, Inputs, rotated_slice
 from numbarope._bench.workloads import CACHE_OP, Workload
 from numbarope._verify.arrays import aligned_copy
 
@@ -19,12 +19,12 @@ _CONTRIB = "com.microsoft"
 def formulate(workload: Workload) -> list[Formulation]:
     if workload.op == CACHE_OP:
         raise Unsupported("has no paged cache write")
-    if workload.turns and workload.dtype == "float64":
+    if workload.rotates and workload.dtype == "float64":
         raise Unsupported("has no float64 RotaryEmbedding")
     if workload.packed or workload.transposed or workload.layout != "bshd":
         raise Unsupported("is set up for dense bshd only")
-    if workload.turns and turned_slice(workload).start:
-        raise Unsupported("turns leading channels only")
+    if workload.rotates and rotated_slice(workload).start:
+        raise Unsupported("rotates leading channels only")
     return [Formulation("I/O binding", functools.partial(_build, workload))]
 
 
@@ -46,15 +46,15 @@ class _Graph:
         self.nodes.append(helper.make_node(op, inputs, [name], **attributes))
         return name
 
-    def norm(self, x: str, gain: Array) -> str:
+    def norm(self, x: str, weight: Array) -> str:
         """RMSNormalization under its older name, which also has a bfloat16 kernel."""
         eps = self.workload.model.eps
-        return self.node("SimplifiedLayerNormalization", x, self.constant(gain), epsilon=eps)
+        return self.node("SimplifiedLayerNormalization", x, self.constant(weight), epsilon=eps)
 
-    def add_norm(self, x: str, residual: str, gain: Array) -> list[str]:
+    def add_norm(self, x: str, residual: str, weight: Array) -> list[str]:
         node = helper.make_node(
             "SkipSimplifiedLayerNormalization",
-            [x, residual, self.constant(gain)],
+            [x, residual, self.constant(weight)],
             ["normalised", "", "", "summed"],
             domain=_CONTRIB,
             epsilon=self.workload.model.eps,
@@ -62,12 +62,12 @@ class _Graph:
         self.nodes.append(node)
         return ["normalised", "summed"]
 
-    def turn(self, x: str, heads: int, inputs: Inputs) -> str:
+    def rotate(self, x: str, heads: int, inputs: Inputs) -> str:
         """From `(1, tokens, heads * head_dim)`. There is no bfloat16 kernel, so that is cast."""
         rotary = self.workload.model.rotary
         cast = self.workload.dtype == "bfloat16"
         dtype = np.float32 if cast else inputs.data[0].dtype
-        turned = self.node(
+        rotated = self.node(
             "RotaryEmbedding",
             self.node("Cast", x, to=TensorProto.FLOAT) if cast else x,
             *(self.constant(table[None].astype(dtype)) for table in inputs.tables),
@@ -75,7 +75,7 @@ class _Graph:
             interleaved=int(rotary.interleaved),
             rotary_embedding_dim=rotary.dim,
         )
-        return self.node("Cast", turned, to=TensorProto.BFLOAT16) if cast else turned
+        return self.node("Cast", rotated, to=TensorProto.BFLOAT16) if cast else rotated
 
 
 def _build(workload: Workload, inputs: Inputs) -> Function:
@@ -92,13 +92,13 @@ def _build(workload: Workload, inputs: Inputs) -> Function:
                 name, array = graph.node("Transpose", name, perm=[0, 2, 1, 3]), array.swapaxes(1, 2)
             if workload.norms:
                 name = graph.norm(name, inputs.weights[index])
-            if workload.turns:
+            if workload.rotates:
                 array = array.reshape(1, workload.tokens, -1)
                 if workload.norms:
                     name = graph.node("Reshape", name, graph.constant(np.array(array.shape)))
                 else:
                     sources[source] = array
-                name = graph.turn(name, workload.head_counts[index], inputs)
+                name = graph.rotate(name, workload.head_counts[index], inputs)
             targets[name] = aligned_copy(np.zeros_like(array))
     return _bind(_session(graph, sources, targets), sources, targets)
 

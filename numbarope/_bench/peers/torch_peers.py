@@ -8,10 +8,19 @@ from typing import Any
 
 import torch
 
-from numbarope._bench.formulas import Formulation, Function, Step, Steps, broadcast_tables, compose
-from numbarope._bench.inputs import Array, Inputs, pair_slices, turned_slice
+from numbarope._bench.formulas import (
+    Formulation,
+    Function,
+    Step,
+    Steps,
+    broadcast_tables,
+    compose,
+    reusing,
+)
+from numbarope._bench.inputs import Array, Inputs, pair_slices, rotated_slice
 from numbarope._bench.workloads import Workload
 from numbarope._plan import arithmetic_of
+from numbarope._verify.compare import flatten
 
 Norm = Callable[[Array, Array], Array]
 
@@ -19,17 +28,18 @@ Norm = Callable[[Array, Array], Array]
 def formulate_eager(workload: Workload) -> list[Formulation]:
     """Which is fastest depends on the size: few calls at one token, few passes at many."""
     norms = {"rms_norm": _builtin_norm, "vector_norm": _vector_norm}
-    turns = {"swap": _turn_by_swap, "addcmul_": _turn_in_place}
-    if not workload.turns_whole_head:
-        del turns["swap"]
+    rotations = {"swap": _rotate_by_swap, "addcmul_": _rotate_in_place}
+    if not workload.rotates_whole_head:
+        del rotations["swap"]
     elif workload.model.rotary.interleaved and workload.dtype in ("float32", "float64"):
-        turns["complex"] = _turn_as_complex
+        rotations["complex"] = _rotate_as_complex
 
-    def build(norm: str, turn: str, inputs: Inputs) -> Function:
+    def build(norm: str, rotate: str, inputs: Inputs) -> Function:
         steps = Steps(
             norm=norms.get(norm, _builtin_norm)(workload),
-            turn=turns[turn](workload, inputs) if turn else None,
-            transpose=_transpose,
+            rotate=rotations[rotate](workload, inputs) if rotate else None,
+            transpose=reusing(workload, _transpose),
+            add=reusing(workload, torch.add),
             write_rows=lambda cache, slots, rows: cache.index_copy_(0, slots, rows),
         )
         return compose(workload, inputs, steps)
@@ -41,7 +51,7 @@ def formulate_eager(workload: Workload) -> list[Formulation]:
             fastest_context(workload),
         )
         for names in itertools.product(
-            norms if workload.norms else [""], turns if workload.turns else [""]
+            norms if workload.norms else [""], rotations if workload.rotates else [""]
         )
     ]
 
@@ -52,51 +62,77 @@ def formulate_compiled(workload: Workload) -> list[Formulation]:
     # The compiler's caches are per code object, which all workloads share.
     torch.compiler.reset()
 
-    def build(turn: Callable[[Workload, Inputs], Step], inputs: Inputs) -> Function:
+    def build(rotate: Callable[[Workload, Inputs], Step], inputs: Inputs) -> Function:
         steps = Steps(
-            norm=lambda x, gain: (
-                x * torch.rsqrt(x.square().mean(-1, keepdim=True) + workload.model.eps) * gain
+            norm=lambda x, weight: (
+                x * torch.rsqrt(x.square().mean(-1, keepdim=True) + workload.model.eps) * weight
             ),
-            turn=turn(workload, inputs) if workload.turns else None,
+            rotate=rotate(workload, inputs) if workload.rotates else None,
             transpose=_transpose,
             widen=lambda x: x.to(wide),
             narrow=lambda x: x.to(dtype),
         )
         function = compose(workload, inputs, steps)
-        return torch.compile(function, fullgraph=True, dynamic=False)
+        if workload.ready:
+            return _into_ready_results(function)
+        return _compile(function)
 
-    turns = {"halves": _turn_by_halves}
-    if workload.model.rotary.interleaved and workload.turns_whole_head:
-        turns["swap"] = _turn_by_swap
+    rotations = {"halves": _rotate_by_halves}
+    if workload.model.rotary.interleaved and workload.rotates_whole_head:
+        rotations["swap"] = _rotate_by_swap
     return [
-        Formulation(name, functools.partial(build, turn), fastest_context(workload))
-        for name, turn in turns.items()
+        Formulation(name, functools.partial(build, rotate), fastest_context(workload))
+        for name, rotate in rotations.items()
     ]
+
+
+def _compile(function: Function) -> Function:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def _into_ready_results(function: Function) -> Function:
+    """The compiler turns a last `copy_` into the store itself."""
+    results: list[Array] = []
+
+    @_compile
+    def write(*operands: Array) -> None:
+        for result, value in zip(results, flatten(function(*operands)), strict=True):
+            result.copy_(value)
+
+    def run(*operands: Array) -> list[Array]:
+        if not results:
+            results.extend(flatten(function(*operands)))
+        write(*operands)
+        return results
+
+    return run
 
 
 def fastest_context(workload: Workload) -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """Inference mode spares each torch call its autograd bookkeeping."""
-    return contextlib.nullcontext if workload.mode == "training" else torch.inference_mode
+    return contextlib.nullcontext if workload.needs_gradient else torch.inference_mode
 
 
-def _transpose(x: Array) -> Array:
+def _transpose(x: Array, out: Array = None) -> Array:
     """`contiguous()` would return a view, and copy nothing, at one token."""
-    return x.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    x = x.transpose(1, 2)
+    return x.clone(memory_format=torch.contiguous_format) if out is None else out.copy_(x)
 
 
 def _builtin_norm(workload: Workload) -> Norm:
     eps = workload.model.eps
-    return lambda x, gain: torch.rms_norm(x, gain.shape, gain, eps)
+    return lambda x, weight: torch.rms_norm(x, weight.shape, weight, eps)
 
 
 def _vector_norm(workload: Workload) -> Norm:
     """Fewer passes than `rms_norm` makes on a CPU, where it is not one kernel."""
     eps, wide = workload.model.eps, getattr(torch, arithmetic_of(workload.dtype))
+    multiply = reusing(workload, torch.mul)
 
-    def norm(x: Array, gain: Array) -> Array:
+    def norm(x: Array, weight: Array) -> Array:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         inv_rms = (length.to(wide).square() / x.shape[-1] + eps).rsqrt()
-        return (x * inv_rms.to(x.dtype)).mul_(gain)
+        return multiply(x, inv_rms.to(x.dtype)).mul_(weight)
 
     return norm
 
@@ -112,7 +148,7 @@ def _whole_tables(workload: Workload, inputs: Inputs) -> tuple[Array, Array]:
     return whole_cos, whole_sin
 
 
-def _turn_by_swap(workload: Workload, inputs: Inputs) -> Step:
+def _rotate_by_swap(workload: Workload, inputs: Inputs) -> Step:
     cos, sin = _whole_tables(workload, inputs)
     half = workload.model.head_dim // 2
     if workload.model.rotary.interleaved:
@@ -120,39 +156,40 @@ def _turn_by_swap(workload: Workload, inputs: Inputs) -> Step:
     return lambda x: (x * cos).addcmul_(x.roll(half, -1), sin)
 
 
-def _turn_in_place(workload: Workload, inputs: Inputs) -> Step:
+def _rotate_in_place(workload: Workload, inputs: Inputs) -> Step:
     cos, sin = _whole_tables(workload, inputs)
     first, second = pair_slices(workload)
     first_sin, second_sin = sin[..., first].contiguous(), sin[..., second].contiguous()
+    multiply = reusing(workload, torch.mul)
 
-    def turn(x: Array) -> Array:
-        result = x * cos
+    def rotate(x: Array) -> Array:
+        result = multiply(x, cos)
         result[..., first].addcmul_(x[..., second], first_sin)
         result[..., second].addcmul_(x[..., first], second_sin)
         return result
 
-    return turn
+    return rotate
 
 
-def _turn_as_complex(workload: Workload, inputs: Inputs) -> Step:
+def _rotate_as_complex(workload: Workload, inputs: Inputs) -> Step:
     phasors = torch.complex(*broadcast_tables(workload, inputs))
     return lambda x: torch.view_as_real(
         torch.view_as_complex(x.unflatten(-1, (-1, 2))) * phasors
     ).flatten(-2)
 
 
-def _turn_by_halves(workload: Workload, inputs: Inputs) -> Step:
+def _rotate_by_halves(workload: Workload, inputs: Inputs) -> Step:
     """Pieces are narrowed before `cat`, which then writes them straight into the result.
 
     They come from `split` and not from slices, whose gradients would each be padded with zeros.
     """
     cos, sin = broadcast_tables(workload, inputs)
-    turned, pairs = turned_slice(workload), cos.shape[-1]
-    sizes = [turned.start, 2 * pairs, workload.model.head_dim - turned.stop]
+    rotated, pairs = rotated_slice(workload), cos.shape[-1]
+    sizes = [rotated.start, 2 * pairs, workload.model.head_dim - rotated.stop]
     dtype = getattr(torch, workload.dtype)
     interleaved = workload.model.rotary.interleaved
 
-    def turn(x: Array) -> Array:
+    def rotate(x: Array) -> Array:
         before, x, after = x.split(sizes, -1)
         a, b = x.unflatten(-1, (pairs, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
         halves = [(a * cos - b * sin).to(dtype), (b * cos + a * sin).to(dtype)]
@@ -161,4 +198,4 @@ def _turn_by_halves(workload: Workload, inputs: Inputs) -> Step:
         pieces = [before.to(dtype), *halves, after.to(dtype)]
         return torch.cat([piece for piece in pieces if piece.shape[-1]], -1)
 
-    return turn
+    return rotate

@@ -1,4 +1,4 @@
-"""`numbarope diagnose`: name the convention that turns one saved array into another."""
+"""`numbarope diagnose`: name the convention that makes one saved array from another."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ _COLOURS = {"match": "green", "inconclusive": "yellow", "unknown": "red"}
 
 def diagnose(
     input_file: Annotated[str, typer.Argument(metavar="INPUT", help=_ARRAY)],
-    output_file: Annotated[str, typer.Argument(metavar="OUTPUT", help="What it was turned into.")],
+    output_file: Annotated[str, typer.Argument(metavar="OUTPUT", help="What was made from it.")],
     op: Annotated[
         str | None,
         typer.Option(
@@ -29,7 +29,8 @@ def diagnose(
         str | None, typer.Option(metavar="FILE", help="The norm's weight, as the model stores it.")
     ] = None,
     positions: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The tokens' positions, (S,) or (B, S).")
+        str | None,
+        typer.Option(metavar="FILE", help="The tokens' positions: (S,), (B, S) or (axes, B, S)."),
     ] = None,
     config: Annotated[
         str | None,
@@ -43,7 +44,7 @@ def diagnose(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Name the RoPE or RMSNorm convention that turns one saved array into another.
+    """Name the RoPE or RMSNorm convention that makes one saved array from another.
 
     Exits 0 for a match that agrees with --config, and 1 for any other finding.
     """
@@ -62,7 +63,7 @@ def diagnose(
     if as_json:
         print_json(found.to_dict())
     else:
-        _show(str(found), _COLOURS[found.verdict])
+        _show(str(found), "red" if found.differences else _COLOURS[found.verdict])
     if found.verdict != "match" or found.differences:
         raise typer.Exit(MISMATCH)
 

@@ -1,8 +1,9 @@
-"""Names the convention that turns one saved array into another, using only the reference.
+"""Names the convention that makes one saved array from another, using only the reference.
 
-`dump` reads the axes and `search` tries each reading. `rope` fits a turn from the `angles` and
-`offsets` in the data, and `norm` fits a norm with `eps` and `rounding`. `convention` holds the
-test that every fit must pass. `words`, `call` and `model` make the `report`.
+`dump` reads the axes and `search` tries each reading. `rope` fits a rotation from the `angles`,
+`axes` and `offsets` in the data, and `norm` fits a norm with `eps` and `rounding`. `convention`
+holds the test that every fit must pass. `model` and `parameters` compare a fit with a config, and
+`words` and `call` make the `report`.
 """
 
 from numbarope._diagnose.entry import OPS, diagnose

@@ -2,7 +2,8 @@
 
 import math
 
-from numbarope._diagnose.convention import Norm, Turn
+from numbarope._diagnose.axes import Sections, fitting_sections
+from numbarope._diagnose.convention import Norm, Rope
 from numbarope._diagnose.search import Finding
 
 _HEAD_MAJOR = ("bhsd", "hsd")
@@ -12,39 +13,53 @@ def write_call(
     finding: Finding, shape: tuple[int, ...], weight: tuple[int, ...] | None, positioned: bool
 ) -> str:
     """It uses the names `nr`, `x`, `weight` and `positions`. `shape` and `weight` are shapes."""
-    turn, norm, dump = finding.outcome.turn, finding.outcome.norm, finding.dump
+    rope, norm, dump = finding.outcome.rope, finding.outcome.norm, finding.dump
     source = "x" if norm is None else _norm(norm, dump.layout, shape, weight)
-    if turn is None:
+    if rope is None:
         return source
 
     # The ops have no layout without a head axis.
     layout = {"sd": "shd", "d": "hd"}.get(dump.layout, dump.layout)
     added, dropped = ("[..., None, :]", "[..., 0, :]") if layout != dump.layout else ("", "")
-    place = [f'layout="{layout}"'] + ["positions=positions"] * positioned
-    if finding.offsets or turn.offset:
-        place.append(f"offset={list(finding.offsets) if finding.offsets else turn.offset}")
-    if dump.out_layout != dump.layout:
-        place.append(f'out_layout="{dump.out_layout}"')
+    source, steps = source + added, _steps(rope)
+    for number, (rotary, positions) in enumerate(steps, 1):
+        place = [f'layout="{layout}"'] + [f"positions={positions}"] * positioned
+        if finding.offsets or rope.offset:
+            place.append(f"offset={list(finding.offsets) if finding.offsets else rope.offset}")
+        if number == len(steps) and dump.out_layout != dump.layout:
+            place.append(f'out_layout="{dump.out_layout}"')
+        if number == 1 and norm is not None and _is_plain(norm, shape, weight) and not rope.inverse:
+            gain = "None" if norm.weight is None else "weight"
+            arguments = [f"x{added}", gain, rotary, *place, *_options(norm)]
+            source = f"nr.rms_norm_rope({', '.join(arguments)})"
+        else:
+            arguments = [source, rotary, *place] + ["inverse=True"] * bool(rope.inverse)
+            source = f"nr.rope({', '.join(arguments)})"
+    return source + dropped
 
-    if norm is not None and _is_plain(norm, shape, weight) and not turn.inverse:
-        gain = "None" if norm.weight is None else "weight"
-        arguments = [f"x{added}", gain, _rotary(turn), *place, *_options(norm)]
-        return f"nr.rms_norm_rope({', '.join(arguments)}){dropped}"
-    arguments = [source + added, _rotary(turn), *place] + ["inverse=True"] * bool(turn.inverse)
-    return f"nr.rope({', '.join(arguments)}){dropped}"
+
+def _steps(rope: Rope) -> list[tuple[str, str]]:
+    """A Rotary and its positions for each call. Axes that no sections describe take one each."""
+    if rope.possible_axes is None:
+        return [(_rotary(rope), "positions")]
+    if fitting := fitting_sections(rope.possible_axes):
+        return [(_rotary(rope, fitting[0]), "positions")]
+    return [(_rotary(step), f"positions[{axis}]") for axis, step in rope.by_axis()]
 
 
-def _rotary(turn: Turn) -> str:
-    assert turn.inv_freq is not None
-    options = ["interleaved=True"] * bool(turn.interleaved)
-    options += [f"start={turn.start}"] * bool(turn.start)
-    if turn.base is not None and turn.scale == 1:
-        return f"nr.Rotary({', '.join([f'{turn.dim}', f'base={turn.base!r}', *options])})"
-    if turn.base is not None:
-        frequencies = f"nr.Rotary({turn.dim}, base={turn.base!r}).inv_freq"
+def _rotary(rope: Rope, sections: Sections | None = None) -> str:
+    assert rope.inv_freq is not None
+    options = ["interleaved=True"] * bool(rope.interleaved)
+    options += [f"start={rope.start}"] * bool(rope.start)
+    if sections is not None:
+        options += [f"sections={sections.counts}"] + ["cycle_sections=True"] * sections.cycle
+    if rope.base is not None and rope.scale == 1:
+        return f"nr.Rotary({', '.join([f'{rope.dim}', f'base={rope.base!r}', *options])})"
+    if rope.base is not None:
+        frequencies = f"nr.Rotary({rope.dim}, base={rope.base!r}).inv_freq"
     else:
-        frequencies = f"[{', '.join(f'{frequency:.10g}' for frequency in turn.inv_freq)}]"
-    options += [f"scale={turn.scale!r}"] * (turn.scale != 1)
+        frequencies = f"[{', '.join(f'{frequency:.10g}' for frequency in rope.inv_freq)}]"
+    options += [f"scale={rope.scale!r}"] * (rope.scale != 1)
     return f"nr.Rotary.from_inv_freq({', '.join([frequencies, *options])})"
 
 

@@ -1,4 +1,4 @@
-"""Turn a measurement into the number that someone typed."""
+"""Rope a measurement into the number that someone typed."""
 
 
 def roundest(value: float, margin: float) -> float:

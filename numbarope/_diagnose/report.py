@@ -1,8 +1,11 @@
 """`Diagnosis`: what `diagnose` returns."""
 
+import re
 from dataclasses import dataclass, fields
 
 from numbarope._diagnose.convention import Verdict
+
+_LONG_LIST = re.compile(r"(?<=from_inv_freq\()\[([^,\]]+,){8}[^\]]*\]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,9 @@ class Diagnosis:
     offset: int | tuple[int, ...] | None = None
     inverse: bool | None = None
     scale: float | None = None
+    sections: tuple[int, ...] | None = None
+    cycle_sections: bool | None = None
+    pair_axes: tuple[int | None, ...] | None = None
 
     weight_applied: bool | None = None
     weight_offset: float | None = None
@@ -43,6 +49,7 @@ class Diagnosis:
     advice: tuple[str, ...] = ()
     call: str | None = None
     differences: tuple[str, ...] | None = None
+    unchecked: tuple[str, ...] | None = None
 
     def to_dict(self) -> dict[str, object]:
         """The fields, as JSON types."""
@@ -50,11 +57,14 @@ class Diagnosis:
         return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
 
     def __str__(self) -> str:
+        call, shortened = _LONG_LIST.subn("[...]", self.call or "")
+        whole = ["The JSON's call has the frequencies in full."] * bool(shortened)
         sections = {
-            f"{self.verdict}: {_MEANINGS[self.verdict]}": self.findings,
             "Differs from the model:": self.differences,
+            f"{self.verdict}: {_MEANINGS[self.verdict]}": self.findings,
+            "Not checked against the model:": self.unchecked,
             "Next:": self.advice,
-            "The same in numbarope, with x as the input:": self.call and (self.call,),
+            "The same in numbarope, with x as the input:": call and (call, *whole),
         }
         return "\n\n".join(
             "\n  ".join([title, *lines]) for title, lines in sections.items() if lines

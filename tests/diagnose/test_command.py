@@ -1,6 +1,7 @@
 """`numbarope diagnose`: its files, its output and its exit status."""
 
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -55,6 +56,19 @@ def test_a_file_cut_anywhere_is_refused_by_name(name):
         Path(name).write_bytes(whole[:length])
         with pytest.raises(ValueError, match=f"{name}: .*(truncated|cut short)"):
             read_array(name)
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_file_with_any_byte_changed_is_read_or_refused_by_name(name):
+    SAVERS[name](name, randn(3, 5))
+    whole, refusals = Path(name).read_bytes(), set()
+    for index in range(len(whole)):
+        Path(name).write_bytes(whole[:index] + bytes([whole[index] ^ 0x5A]) + whole[index + 1 :])
+        try:
+            read_array(name)
+        except ValueError as error:
+            refusals.add(str(error).partition(": ")[0])
+    assert refusals == {name}
 
 
 def test_paths_and_names_may_hold_colons():
@@ -125,6 +139,21 @@ def safetensors_with(entry):
     Path("y").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
 
 
+def npy_with(header):
+    Path("y").write_bytes(
+        b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header.encode()
+    )
+
+
+def damaged_archive(compression):
+    np.save("y.npy", X)
+    with zipfile.ZipFile("y", "w", compression) as archive:
+        archive.write("y.npy")
+    data = bytearray(Path("y").read_bytes())
+    data[45:300] = bytes(range(255))
+    Path("y").write_bytes(data)
+
+
 @pytest.mark.parametrize(
     ("make", "argument", "phrase"),
     [
@@ -135,6 +164,19 @@ def safetensors_with(entry):
         (lambda: np.save("y.npy", X[:, :9]), "y.npy", "expected the input's shape"),
         (lambda: np.save("y.npy", np.array([LeavesAMark()])), "y.npy", "pickled objects"),
         (lambda: np.savez("y.npz", y=np.array([LeavesAMark()])), "y.npz", "pickled objects"),
+        (lambda: npy_with("{'descr': (), 'fortran_order': False, 'shape': ()}"), "y", "damaged"),
+        (lambda: npy_with("-" * 9000 + "1"), "y", "y: truncated or damaged (unreadable header)"),
+        (lambda: damaged_archive(zipfile.ZIP_LZMA), "y", "y: truncated or damaged"),
+        (lambda: damaged_archive(zipfile.ZIP_BZIP2), "y", "y: truncated or damaged"),
+        (lambda: os.mkfifo("y"), "y:q", "y: is a pipe"),
+        (None, ".", "is a folder"),
+        pytest.param(None, "y" * 5000, "no such file", id="a name too long"),
+        (
+            lambda: safetensors_with({"dtype": "F32", "shape": [2**62] * 60_000}),
+            "y",
+            "has 60000 axes, and the limit is 64",
+        ),
+        (lambda: safetensors_with(" " * 2**24), "y", "over the limit of 16 MB"),
         (torch_style_archive, "y", "torch.save pickle"),
         (lambda: Path("y").write_text("1 2 3"), "y", "not a .npy, .npz or .safetensors"),
         (lambda: safetensors_with({"dtype": "F32"}), "y", "malformed"),

@@ -298,7 +298,8 @@ X = randn(1, 8, 2, 16)
         (X, {"weight": weights(16), "op": "rope"}, ValueError, "Is the op rms_norm_rope"),
         (X, {"positions": [0, 1], "layout": "bshd"}, ValueError, r"positions are \(2,\)"),
         (X, {"positions": np.ones(8)}, TypeError, "expected integers"),
-        (X, {"positions": np.zeros((3, 1, 8), int)}, ValueError, "Multi-axis"),
+        (X, {"positions": np.zeros((9, 1, 8), int)}, ValueError, "does not fit the input"),
+        (X, {"positions": np.zeros((1, 3, 1, 8), int)}, ValueError, "one more axis in front"),
         (X, {"layer_type": "full_attention"}, ValueError, "without a config"),
     ],
 )

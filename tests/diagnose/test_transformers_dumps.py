@@ -82,7 +82,7 @@ def heads(dtype=torch.float32, size=1.0):
     return (torch.randn(1, 4, 64, 128, generator=torch.Generator().manual_seed(0)) * size).to(dtype)
 
 
-def turn(name, q, offset=0):
+def rotate(name, q, offset=0):
     module, rotary, config, layer_type, _ = MODELS[name]
     positions = offset + torch.arange(q.shape[2])[None]
     cos, sin = rotary(config)(q, positions, *filter(None, [layer_type]))
@@ -102,7 +102,7 @@ def norm_of(module, dtype, eps):
 def test_rope_is_named(name, offset, dtype):
     *_, config, layer_type, expected = MODELS[name]
     q = heads(dtype)
-    found = diagnose(q, turn(name, q, offset), config=config, layer_type=layer_type)
+    found = diagnose(q, rotate(name, q, offset), config=config, layer_type=layer_type)
     assert (found.verdict, found.layout, found.differences) == ("match", "bhsd", ()), str(found)
     assert (found.interleaved, found.dim, found.base) == expected
     assert (found.start, found.offset, found.inverse) == (0, offset, False)
@@ -133,7 +133,7 @@ def test_norm_is_named(module, name, expected, dtype):
 @every_dtype
 def test_gemma3_qk_norm_and_rope_are_named_together(dtype):
     x, norm = heads(dtype, size=0.003), norm_of(gemma3.Gemma3RMSNorm, dtype, 1e-6)
-    found = diagnose(x, turn("gemma3 full", norm(x), 37), weight=norm.weight, config=GEMMA3)
+    found = diagnose(x, rotate("gemma3 full", norm(x), 37), weight=norm.weight, config=GEMMA3)
     assert (found.verdict, found.op, found.differences) == ("match", "rms_norm_rope", ())
     assert (found.base, found.offset, found.weight_offset, found.eps) == (1e6, 37, 1.0, 1e-6)
     assert "suits the model's full_attention layers only" in str(found)
@@ -151,14 +151,14 @@ def test_gemma3_qk_norm_and_rope_are_named_together(dtype):
 def test_another_models_rope_is_told_apart(used, needed, phrases):
     *_, config, layer_type, _ = MODELS[needed]
     q = heads(torch.bfloat16)
-    found = diagnose(q, turn(used, q), config=config, layer_type=layer_type)
+    found = diagnose(q, rotate(used, q), config=config, layer_type=layer_type)
     assert found.verdict == "match"
     assert len(found.differences) == len(phrases)
     assert all(phrase in line for phrase, line in zip(phrases, found.differences, strict=True))
 
 
 def test_a_base_that_suits_no_layer_is_compared_with_each():
-    found = diagnose(heads(), turn("llama3", heads()), config=GEMMA3)
+    found = diagnose(heads(), rotate("llama3", heads()), config=GEMMA3)
     assert [
         line.split()[-2] for line in sorted(found.differences, key=lambda s: s.split()[-2])
     ] == [
@@ -171,7 +171,7 @@ def test_another_models_norm_is_told_apart():
     x, norm = heads(torch.bfloat16, size=0.003), norm_of(llama.LlamaRMSNorm, torch.bfloat16, 1e-5)
     eps, gain, order = diagnose(x, norm(x), weight=norm.weight, config=GEMMA3).differences
     assert eps == "eps is 1e-05, but the model needs 1e-06."
-    assert gain == "The gain is w, but the model needs 1 + w."
+    assert gain == "The weight is applied as w, but the model needs 1 + w."
     assert order.startswith("The normalised value is rounded before the weight, but")
 
 
@@ -184,6 +184,6 @@ def test_a_per_head_norm_is_told_from_olmo2s():
 
 def test_an_unlisted_family_is_checked_for_all_but_its_pairing():
     config = {**SIZES, "model_type": "novel", "rope_theta": 5e5, "rms_norm_eps": 1e-6}
-    found = diagnose(heads(), turn("llama", heads()), config=config)
+    found = diagnose(heads(), rotate("llama", heads()), config=config)
     assert found.differences == ("The base is 10000, but the model needs 500000.",)
     assert "family is not known" in str(found)

@@ -37,6 +37,8 @@ class Parameters:
     def __init__(self, model: Model, seq_len: int) -> None:
         self._dim, self._seq_len = 2 * model.rotation.inv_freq.size, seq_len
         used = {key: source.value for key, source in model.sources.items()}
+        if model.rotation.rope_type == "yarn":
+            used = {"beta_fast": 32, "beta_slow": 1} | used
         self._rope = {key: used[key] for key in (*_NUMBERS, *_OTHERS) if key in used}
         self._longest = used.get(_LONGEST)
         # A family's own rules, such as pairs that stand still, don't survive being read again.
@@ -46,7 +48,8 @@ class Parameters:
 
     def explaining(self, rope: Rope) -> list[Change]:
         """The changes that each give the measured frequencies, of the likeliest kind that does."""
-        for kind in (self._switches(), self._numbers()) if self._rope else ():
+        kinds = [("rope_type", "default")], self._switches(), self._numbers()
+        for kind in kinds if self._rope else ():
             found: dict[str, Change] = {}
             for key, value in kind:
                 rotation = None if key in found else self._read(self._rope | {key: value})
@@ -61,7 +64,7 @@ class Parameters:
 
     def _switches(self) -> Iterator[tuple[str, Any]]:
         """What a port gets by ignoring a key, or by reading its neighbour."""
-        yield from (("rope_type", name) for name in ("default", "linear"))
+        yield "rope_type", "linear"
         if "truncate" in self._rope:
             yield "truncate", not self._rope["truncate"]
         if length := self._rope.get(_ORIGINAL_LENGTH):

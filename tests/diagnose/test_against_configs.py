@@ -65,6 +65,13 @@ def test_pairs_too_slow_to_show_their_axis_are_left_unchecked(axes, dtype):
     assert NEEDED not in str(found)
 
 
+def test_an_axis_that_never_changes_is_inconclusive():
+    x, positions = randn(1, 80, 2, 128), np.indices((1, 8, 10)).reshape(3, 1, -1)
+    found = diagnose(x, rotated(x, positions, CYCLE), positions=positions, config=QWEN3_VL)
+    assert (found.verdict, found.differences) == ("inconclusive", ())
+    assert "axis 0 never changes" in str(found)
+
+
 def test_axes_are_fitted_through_a_norm_and_with_a_shift():
     x, weight, positions = randn(1, 80, 4, 128, size=0.003), weights(128), POSITIONS["scattered"]
     y = rotated(Norm()(x, weight), positions, CYCLE, offset=1)
@@ -146,7 +153,7 @@ def test_the_text_leads_with_the_differences_and_lists_no_frequencies():
 
 def test_a_scaling_too_slight_to_see_is_left_unchecked():
     x = randn(1, 64, 2, 128, dtype="bfloat16")
-    slight = LLAMA3 | {"original_max_position_embeddings": 2**22}
+    slight = LLAMA3 | {"original_max_position_embeddings": 10**7}
     found = diagnose(x, Rope(128, base=5e5)(x), config=llama(slight))
     assert (found.verdict, found.differences) == ("match", ())
     assert "llama3 scaling" in found.unchecked[0]

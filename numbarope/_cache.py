@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import hashlib
-import logging  # noqa: F401 (see `build_lock`)
+import logging  # noqa: F401 (see `_lock`)
 import os
 import sys
 import tempfile
@@ -12,18 +12,37 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from numbarope import _interrupts
+
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 # Held while a backend is imported and while a kernel is built or loaded. A fork waits for it, so
 # that no child inherits import or compiler locks from a thread that it does not have. A fork takes
 # the latest registered lock first, and Numba needs that of `logging`, so ours must come after it.
-build_lock = threading.RLock()
+_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=build_lock.acquire,
-        after_in_parent=build_lock.release,
-        after_in_child=build_lock.release,
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+class _BuildLock(threading.local):
+    """Its holder is interrupted by neither a fork nor Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._holds: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        with contextlib.ExitStack() as hold:
+            hold.enter_context(_lock)
+            hold.enter_context(_interrupts.postponed())
+            self._holds.append(hold.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        self._holds.pop().close()
+
+
+build_lock = _BuildLock()
 
 
 def folder() -> Path:

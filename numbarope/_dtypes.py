@@ -1,12 +1,21 @@
 """The dtypes that ops accept, by the names that NumPy gives them."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from numbarope import _interrupts
+
 INDICES = ("int32", "uint32", "int64")
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+
+
+@functools.cache
+def _import_ml_dtypes() -> None:
+    with _interrupts.postponed():
+        import ml_dtypes  # noqa: F401 (teaches NumPy its names)
 
 
 class _Floats(Mapping[str, np.dtype[Any]]):
@@ -16,7 +25,7 @@ class _Floats(Mapping[str, np.dtype[Any]]):
         if name not in self:
             raise KeyError(name)
         if name == "bfloat16":
-            import ml_dtypes  # noqa: F401 (teaches NumPy the name)
+            _import_ml_dtypes()
         return np.dtype(name)
 
     def __contains__(self, name: object) -> bool:

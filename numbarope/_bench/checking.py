@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbarope import _reference_backward, reference
+from numbarope import reference
 from numbarope._bench.inputs import Array, Inputs, positions_of
 from numbarope._bench.ours import norm_options, rotary_of
 from numbarope._bench.workloads import CACHE_OP, Workload
@@ -14,6 +14,7 @@ from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import as_numpy, is_array
 from numbarope._verify.compare import NMSE_LIMITS, Expected, compare, flatten, within
 from numbarope._verify.oracle import expect
+from numbarope.reference import _backward
 
 _SAMPLE_TOKENS = 32
 _CHUNK_TOKENS = 64
@@ -111,7 +112,7 @@ class Checker:
         if workload.facts.rows:
             added = workload.op == "add_rms_norm"
             trains = workload.mode == "training"
-            dx, dweight = _reference_backward.rms_norm_backward(
+            dx, dweight = _backward.rms_norm_backward(
                 upstreams[0],
                 data[0] + data[1] if added and trains else data[0],
                 weights[0],
@@ -127,7 +128,7 @@ class Checker:
             back |= {"positions": positions, "inverse": True}
             return [reference.rope(upstream, rotary, **back) for upstream in upstreams], []
         place: dict[str, Any] = {"layout": workload.layout, "out_layout": workload.out_layout}
-        return _reference_backward.rms_norm_rope_backward(
+        return _backward.rms_norm_rope_backward(
             upstreams, data, weights, rotary, positions=positions, **place, **norm
         )
 

@@ -27,8 +27,9 @@ def to_torch(array: Array) -> Any:
     """A tensor on the same memory."""
     import torch
 
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.type.__module__ == ml_dtypes.__name__:
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
 

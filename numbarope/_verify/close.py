@@ -4,11 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from numbarope._dtypes import FLOATS
 from numbarope._rotary import Rotary
 from numbarope._verify.arrays import Array, as_numpy
-from numbarope._verify.compare import compare, finfo, within
-from numbarope._verify.pairs import float32_angle_rate, pair_channels, pair_magnitude
+from numbarope._verify.compare import compare, ulp, within
+from numbarope._verify.pairs import (
+    RADIANS_PER_POSITION,
+    float32_angle_rate,
+    pair_channels,
+    pair_magnitude,
+)
+from numbarope.reference._numbers import LARGEST
+
+_DTYPES = ("int8", "float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64")
+"""The coarsest first."""
 
 
 def assert_close(
@@ -23,7 +31,7 @@ def assert_close(
     """Raise AssertionError, naming the worst element, unless `actual` matches `expected`.
 
     Every element must be within its bound, and the normalised mean squared error under its
-    limit. Both follow from the coarser of the two dtypes.
+    limit. Both follow from the coarser of the two dtypes, which may be float8 or int8.
 
     Args:
         actual: A NumPy, torch, CuPy or Numba array on any device, or a tuple of them.
@@ -31,22 +39,24 @@ def assert_close(
         strict: Apply numbarope's own bound of one rounding, instead of one at each step.
         rotary: The rotation that was applied, or `Rotary(0)` for none. An element's bound grows
             with the channel that it pairs with, which is otherwise taken as its row's largest.
-        max_position: Allow for angles formed in float32 at positions up to this one.
+        max_position: Allow for the error of angles at positions up to this one: float32's, or
+            with `strict` numbarope's own `position · 2⁻⁵⁰` radians.
         equal_nan: Accept NaN where NaN is expected. By default NaN never passes.
     """
     __tracebackhide__ = True
-    if max_position < 0 or (strict and max_position):
-        raise ValueError(
-            f"max_position is {max_position}; expected a position that is not negative, "
-            "and none with strict=True, which allows no float32 angles."
-        )
+    if max_position < 0:
+        raise ValueError(f"max_position is {max_position}; expected one that is not negative.")
     for name, got, wanted in _paired("actual", actual, expected):
         dtype = _coarser_dtype(got, wanted)
         with np.errstate(all="ignore"):
             exact = np.atleast_1d(wanted.astype(np.float64))
             magnitude = _magnitude(exact, rotary)
-            drift = magnitude * max_position * _angle_rates(exact.shape[-1], rotary)
-        bound = within(name, exact, dtype, magnitude, drift=drift, strict=strict)
+            drift = magnitude * max_position * _angle_rates(exact.shape[-1], rotary, strict)
+            if not strict and wanted.dtype.name == dtype and dtype in LARGEST:
+                drift += ulp(exact, dtype) / 2  # That side has been rounded as well.
+        # What came before a rounding to one byte is not known, and bfloat16 is the coarsest.
+        data = "bfloat16" if dtype in LARGEST else dtype
+        bound = within(name, exact, dtype, magnitude, drift=drift, data=data, strict=strict)
         # The values may be held in a finer dtype than the one that sets the bound.
         held = np.atleast_1d(got)
         comparison = compare(held, [bound._replace(dtype=held.dtype.name)], equal_nan=equal_nan)
@@ -66,12 +76,13 @@ def _paired(name: str, actual: Any, expected: Any) -> list[tuple[str, Array, Arr
 
 
 def _coarser_dtype(actual: Array, expected: Array) -> str:
-    if actual.dtype.name not in FLOATS:
-        raise TypeError(f"actual has dtype {actual.dtype}; expected one of {', '.join(FLOATS)}.")
-    if expected.dtype.name not in FLOATS and expected.dtype.kind not in "iu":
+    if actual.dtype.name not in _DTYPES:
+        raise TypeError(f"actual has dtype {actual.dtype}; expected one of {', '.join(_DTYPES)}.")
+    if expected.dtype.name not in _DTYPES and expected.dtype.kind not in "iu":
         raise TypeError(f"expected has dtype {expected.dtype}; it should hold real numbers.")
-    floats = [array.dtype.name for array in (actual, expected) if array.dtype.name in FLOATS]
-    return max(floats, key=lambda dtype: float(finfo(dtype).eps))
+    if expected.dtype.kind in "iu":  # Whole numbers are exact.
+        return actual.dtype.name
+    return min(actual.dtype.name, expected.dtype.name, key=_DTYPES.index)
 
 
 def _magnitude(exact: Array, rotary: Rotary | None) -> Array:
@@ -84,14 +95,13 @@ def _magnitude(exact: Array, rotary: Rotary | None) -> Array:
     return pair_magnitude(size, rotary)
 
 
-def _angle_rates(width: int, rotary: Rotary | None) -> Array:
-    """Where the frequencies are not known, each may be the usual highest: 1."""
-    highest = float32_angle_rate(np.ones(1))
+def _angle_rates(width: int, rotary: Rotary | None, strict: bool) -> Array:
+    """Radians per position. Where the frequencies are not known, each may be the usual highest."""
+    inv_freq = np.ones(1) if rotary is None or rotary.inv_freq is None else rotary.inv_freq
+    rate = np.full(1, RADIANS_PER_POSITION) if strict else float32_angle_rate(inv_freq)
     if rotary is None:
-        return highest
+        return rate
     rates = np.zeros(width)
     for channels in pair_channels(rotary, width):
-        rates[channels] = (
-            highest if rotary.inv_freq is None else float32_angle_rate(rotary.inv_freq)
-        )
+        rates[channels] = rate
     return rates

@@ -9,8 +9,11 @@ import numpy as np
 
 from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import Array, as_numpy, is_array
+from numbarope.reference._numbers import LARGEST, nearest, saturated, spacing
 
 NMSE_LIMITS = {"float16": 1e-6, "bfloat16": 1e-5, "float32": 1e-7, "float64": 1e-7}
+# In one byte, rounding alone sets the limit. This is for results that happen to need none.
+NMSE_LIMITS |= dict.fromkeys(LARGEST, 1e-7)
 
 _ARITHMETIC_EPSILONS = 16
 # The lenient bound allows six more roundings to the dtype: the inverse RMS, the normalised value,
@@ -19,6 +22,7 @@ _STEP_EPSILONS = 3
 # It also allows float32 arithmetic for every dtype, and a plain running sum over a wide row.
 _LENIENT_ARITHMETIC_EPSILONS = 64
 _LENIENT_NMSE_FACTOR = 10
+_FLOAT32_SMALLEST_NORMAL = 2.0**-126
 
 
 class Expected(NamedTuple):
@@ -71,17 +75,12 @@ def finfo(dtype: str) -> Any:
 
 
 def ulp(values: Array, dtype: str) -> Array:
-    """The spacing of `dtype` at each float64 value."""
-    info = finfo(dtype)
-    size = np.fmax(np.abs(values), float(info.smallest_normal))
-    _, exponent = np.frexp(np.fmin(size, float(info.max)))
-    return np.asarray(np.ldexp(float(info.eps), exponent - 1))
+    """The spacing of `dtype` at each float64 value, or at its largest for one past that."""
+    largest = LARGEST.get(dtype) or float(finfo(dtype).max)
+    return spacing(np.minimum(np.abs(values), largest), dtype)
 
 
-def rounded(values: Array, dtype: str) -> Array:
-    """The nearest values that `dtype` has the digits for, ties to even, still as float64."""
-    spacing = ulp(values, dtype)
-    return np.asarray(np.rint(values / spacing) * spacing)
+rounded = nearest
 
 
 @np.errstate(all="ignore")
@@ -93,29 +92,35 @@ def within(
     *,
     extra: Array | float = 0.0,
     drift: Array | float = 0.0,
+    data: str | None = None,
     strict: bool = True,
 ) -> Expected:
     """Half a unit in the last place, plus the arithmetic's share of `magnitude`.
 
-    `extra` widens the bound on each element. `drift`, the error that inexact angles may cause,
-    widens the limit on NMSE as well.
+    `extra` widens the bound on each element, and `drift` the limit on NMSE as well.
+    `data` is the dtype of the inputs, if that is not the result's.
     """
-    info = finfo(dtype)
+    data, exact = data or dtype, saturated(exact, dtype)
+    if dtype == "int8":
+        exact = np.nan_to_num(exact)
     if strict:
-        arithmetic = _ARITHMETIC_EPSILONS * float(finfo(arithmetic_of(dtype)).eps) * magnitude
+        arithmetic = _ARITHMETIC_EPSILONS * float(finfo(arithmetic_of(data)).eps) * magnitude
         steps: Array | float = 0.0
     else:
+        info = finfo(data)
         arithmetic = _LENIENT_ARITHMETIC_EPSILONS * float(finfo("float32").eps) * magnitude
         steps = _STEP_EPSILONS * float(info.eps) * np.fmax(magnitude, float(info.smallest_normal))
     flushed = np.zeros_like(exact)
-    if dtype in ("bfloat16", "float32"):
-        flushed = np.where(np.abs(exact) < float(info.smallest_normal), np.abs(exact), 0.0)
+    if {dtype, data} & {"bfloat16", "float32"}:
+        flushed = np.where(np.abs(exact) < _FLOAT32_SMALLEST_NORMAL, np.abs(exact), 0.0)
     allowed = np.fmax(ulp(exact, dtype) / 2 + arithmetic + steps + extra + drift, flushed)
 
     # On a few elements, or on subnormal ones, even perfect rounding can miss the usual limit.
     unavoidable = np.abs(rounded(exact, dtype) - exact) + arithmetic + drift + flushed
     limit = max(NMSE_LIMITS[dtype], 2 * _nmse(unavoidable, exact))
-    return Expected(name, dtype, exact, allowed, limit if strict else limit * _LENIENT_NMSE_FACTOR)
+    if not strict:
+        limit = max(limit, NMSE_LIMITS[data]) * _LENIENT_NMSE_FACTOR
+    return Expected(name, dtype, exact, allowed, limit)
 
 
 def exactly(name: str, exact: Array, dtype: str) -> Expected:
@@ -157,7 +162,8 @@ def _compare_one(result: Any, expected: Expected, equal_nan: bool) -> Comparison
         return Comparison(name, share=0.0, nmse=0.0, nmse_limit=nmse_limit)
 
     got = array.astype(np.float64)
-    overflowed = np.isinf(got) & (np.sign(got) * exact + allowed > float(finfo(dtype).max))
+    overflows_at = math.inf if dtype in LARGEST else float(finfo(dtype).max)
+    overflowed = np.isinf(got) & (np.sign(got) * exact + allowed > overflows_at)
     same = (got == exact) | overflowed | (equal_nan & np.isnan(got) & np.isnan(exact))
     error = np.where(same, 0.0, np.abs(got - exact))
     share = np.where(same, 0.0, error / allowed)

@@ -12,24 +12,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbarope import Rotary, _reference_backward, reference
+from numbarope import Rotary, reference
 from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import Array
 from numbarope._verify.compare import NMSE_LIMITS, Expected, finfo, rounded, within
 from numbarope._verify.pairs import angle_error, pair_magnitude
+from numbarope._verify.row_bounds import rounding_room, underflow
+from numbarope.reference import _backward
+from numbarope.reference._numbers import exact
+from numbarope.reference._rows import gain, rms, sigmoid
 
 
 class _Norm(NamedTuple):
+    """A norm whose gradients are wanted."""
+
+    values: Array
+    """What it normalised, in float64."""
+    data: Array
+    """Any array of the data's dtype."""
+    weight: Array | None
     eps: float = 1e-6
     weight_offset: float = 0.0
     round_before_weight: bool = False
 
 
-class _Upstream(NamedTuple):
-    """The gradient that reaches the norm's output, in the input's layout."""
+class _Terms(NamedTuple):
+    """Of a gradient: the size of its terms, and the error that it may have already."""
 
     magnitude: Array
     drift: Array
+
+    def times(self, factor: Array, lost: Array | float = 0.0) -> "_Terms":
+        """`lost` is the error that the factor may have."""
+        return _Terms(self.magnitude * factor, self.drift * factor + self.magnitude * lost)
 
 
 def expect_rms_norm_backward(
@@ -39,17 +54,52 @@ def expect_rms_norm_backward(
     *,
     upstream_sum: Array | None = None,
     weight_grad: bool = True,
-    **norm: Any,
+    **options: Any,
 ) -> list[Expected]:
-    dx, dweight = _reference_backward.rms_norm_backward(
-        upstream, x, weight, upstream_sum=upstream_sum, weight_grad=weight_grad, **norm
+    dx, dweight = _backward.rms_norm_backward(
+        upstream, x, weight, upstream_sum=upstream_sum, weight_grad=weight_grad, **options
     )
-    reaching = _Upstream(np.abs(upstream.astype(np.float64)), np.zeros(x.shape))
-    added = 0.0 if upstream_sum is None else np.abs(upstream_sum.astype(np.float64))
-    expected = [_expect_dx("dx", dx, x, weight, reaching, _Norm(**norm), added)]
-    if dweight is not None:
-        expected.append(_expect_dweight("dweight", dweight, x, reaching, _Norm(**norm)))
-    return expected
+    norm, reaching = _Norm(exact(x), upstream, weight, **options), _given(upstream)
+    terms = _through_norm(reaching, norm)
+    if upstream_sum is not None:
+        terms = terms._replace(magnitude=terms.magnitude + np.abs(exact(upstream_sum)))
+    return [_bound("dx", dx, x, terms), *_weight_bound("dweight", dweight, reaching, norm)]
+
+
+def expect_gated_rms_norm_backward(
+    upstream: Array,
+    x: Array,
+    gate: Array,
+    weight: Array | None,
+    *,
+    gate_first: bool = False,
+    weight_grad: bool = True,
+    **options: Any,
+) -> list[Expected]:
+    dx, dgate, dweight = _backward.gated_rms_norm_backward(
+        upstream, x, gate, weight, gate_first=gate_first, weight_grad=weight_grad, **options
+    )
+    values, gate = exact(x), exact(gate)
+    silu, slope = gate * sigmoid(gate), sigmoid(gate) * (1 + np.abs(gate))
+    lost = underflow(x) * (1 + np.abs(gate))
+    norm, reaching = _Norm(values, x, weight, **options), _given(upstream)
+    if gate_first:
+        norm = norm._replace(values=values * silu)
+        product = _through_norm(reaching, norm)
+        for_x = product.times(np.abs(silu), lost)
+        for_gate = product.times(np.abs(values)).times(slope, lost)
+        lost_in_norm = (lost * np.abs(values) + underflow(x)) / rms(norm.values, norm.eps)
+    else:
+        size = np.abs(values / rms(values, norm.eps) * gain(weight, norm.weight_offset, x))
+        room = rounding_room(values, x, weight, norm._asdict())
+        for_gate = reaching.times(2 * size, room).times(slope, lost)
+        reaching = reaching.times(np.abs(silu), lost)
+        for_x, lost_in_norm = _through_norm(reaching, norm), np.zeros(x.shape)
+    return [
+        _bound("dx", dx, x, for_x),
+        _bound("dgate", dgate, x, for_gate),
+        *_weight_bound("dweight", dweight, reaching, norm, lost_in_norm),
+    ]
 
 
 def expect_rms_norm_rope_backward(
@@ -59,10 +109,8 @@ def expect_rms_norm_rope_backward(
     rotary: Rotary,
     **options: Any,
 ) -> list[Expected]:
-    dxs, dweights = _reference_backward.rms_norm_rope_backward(
-        upstreams, xs, weights, rotary, **options
-    )
-    norm = _Norm(**{name: options[name] for name in _Norm._fields if name in options})
+    dxs, dweights = _backward.rms_norm_rope_backward(upstreams, xs, weights, rotary, **options)
+    of_norm = {name: options[name] for name in _Norm._fields if name in options}
     back = {
         "layout": options.get("out_layout") or options["layout"],
         "out_layout": options["layout"],
@@ -73,56 +121,55 @@ def expect_rms_norm_rope_backward(
     for part, (upstream, x, weight) in enumerate(zip(upstreams, xs, weights, strict=True)):
         magnitude = pair_magnitude(reference.rope(upstream, rotary, inverse=True, **back), rotary)
         drift = magnitude * angle_error(upstream.shape, rotary, back, strict=True)
-        reaching = _Upstream(magnitude, drift)
-        for_inputs.append(_expect_dx(f"dx{part}", dxs[part], x, weight, reaching, norm))
-        if (dweight := dweights[part]) is not None:
-            for_weights.append(_expect_dweight(f"dweight{part}", dweight, x, reaching, norm))
+        reaching, norm = _Terms(magnitude, drift), _Norm(exact(x), x, weight, **of_norm)
+        for_inputs.append(_bound(f"dx{part}", dxs[part], x, _through_norm(reaching, norm)))
+        for_weights += _weight_bound(f"dweight{part}", dweights[part], reaching, norm)
     return for_inputs + for_weights
 
 
-def _expect_dx(
-    name: str,
-    exact: Array,
-    x: Array,
-    weight: Array | None,
-    upstream: _Upstream,
-    norm: _Norm,
-    added: Array | float = 0.0,
-) -> Expected:
-    wide = x.astype(np.float64)
-    inv_rms = 1 / np.sqrt(np.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
-    normalized = np.abs(wide) * inv_rms
-    gain = 1.0 if weight is None else np.abs(norm.weight_offset + weight.astype(np.float64))
+def _given(upstream: Array) -> _Terms:
+    return _Terms(np.abs(exact(upstream)), np.zeros(upstream.shape))
+
+
+def _bound(name: str, gradient: Array, like: Array, terms: _Terms) -> Expected:
+    return within(name, gradient, like.dtype.name, terms.magnitude, drift=terms.drift)
+
+
+def _through_norm(upstream: _Terms, norm: _Norm) -> _Terms:
+    inv_rms = 1 / rms(norm.values, norm.eps)
+    normalized = np.abs(norm.values) * inv_rms
+    gains = np.abs(gain(norm.weight, norm.weight_offset, norm.data))
 
     def terms(size: Array) -> Array:
-        mean = np.mean(size * gain * normalized, axis=-1, keepdims=True)
-        return np.asarray(inv_rms * (size * gain + normalized * mean))
+        mean = np.mean(size * gains * normalized, axis=-1, keepdims=True)
+        return np.asarray(inv_rms * (size * gains + normalized * mean))
 
     # Twice the forward allowance: there are two reductions, and `r` enters three times.
-    magnitude = 2 * terms(upstream.magnitude) + added
-    return within(name, exact, x.dtype.name, magnitude, drift=terms(upstream.drift))
+    return _Terms(2 * terms(upstream.magnitude), terms(upstream.drift))
 
 
-def _expect_dweight(
-    name: str, exact: Array, x: Array, upstream: _Upstream, norm: _Norm
-) -> Expected:
-    dtype = x.dtype.name
+def _weight_bound(
+    name: str, gradient: Array | None, upstream: _Terms, norm: _Norm, lost: Array | float = 0.0
+) -> list[Expected]:
+    """`lost` is the error that the normalised values may have already."""
+    if gradient is None:
+        return []
+    dtype = norm.data.dtype.name
     arithmetic = arithmetic_of(dtype)
     epsilon = float(finfo(arithmetic).eps)
-    normalized = np.abs(reference.rms_norm(x, eps=norm.eps))
+    normalized = np.abs(norm.values) / rms(norm.values, norm.eps)
 
     def over_rows(values: Array) -> Array:
-        return np.asarray(values.reshape(-1, x.shape[-1]).sum(axis=0))
+        return np.asarray(values.reshape(-1, *gradient.shape).sum(axis=0))
 
-    magnitude = over_rows(upstream.magnitude * normalized)
+    magnitude, drift = map(over_rows, upstream.times(normalized, lost))
     # The rows may be added in any order, at half an epsilon for each addition.
-    extra = x.size // x.shape[-1] * epsilon / 2 * magnitude
+    extra = normalized.size // gradient.size * epsilon / 2 * magnitude
     if norm.round_before_weight:
         # Only a value within the arithmetic's error of a tie may round to the other neighbour.
         low, high = (rounded(normalized * (1 + sign * 16 * epsilon), dtype) for sign in (-1, 1))
         extra += over_rows(upstream.magnitude * (high - low))
-    drift = over_rows(upstream.drift * normalized)
-    expected = within(name, exact, arithmetic, magnitude, extra=extra, drift=drift)
+    expected = within(name, gradient, arithmetic, magnitude, extra=extra, drift=drift)
     if norm.round_before_weight:
-        return expected._replace(nmse_limit=max(expected.nmse_limit, NMSE_LIMITS[dtype]))
-    return expected
+        return [expected._replace(nmse_limit=max(expected.nmse_limit, NMSE_LIMITS[dtype]))]
+    return [expected]

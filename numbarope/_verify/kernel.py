@@ -8,17 +8,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from numbarope._verify.case import Case, Inputs, draw, resolve
+from numbarope._facts import OPS, Op, names
+from numbarope._verify.case import Case
+from numbarope._verify.inputs import Inputs, draw, resolve
 from numbarope._verify.memory import Copy, library
 from numbarope._verify.printing import printing_to_stderr
 
+
+def _signature(op: Op) -> tuple[str, ...]:
+    return *op.inputs, *op.weights, *["positions", "base"] * op.rotates, *["eps"] * op.normalizes
+
+
 SIGNATURES = {
-    "rms_norm": ("x", "weight", "eps"),
-    "add_rms_norm": ("x", "residual", "weight", "eps"),
-    "rope": ("x", "positions", "base"),
-    "rope_qk": ("q", "k", "positions", "base"),
-    "rms_norm_rope": ("x", "weight", "positions", "base", "eps"),
-    "rms_norm_rope_qk": ("q", "k", "q_weight", "k_weight", "positions", "base", "eps"),
+    name: _signature(OPS[name]) for name in (*names(rows=True), *names(rotates=True, gradient=True))
 }
 """The arguments that each op's function is given, by position."""
 

@@ -4,16 +4,18 @@ from typing import Any
 
 from numbarope import Rotary
 from numbarope._diagnose import diagnose
+from numbarope._facts import OPS
 from numbarope._verify import oracle
 from numbarope._verify.arrays import as_numpy
-from numbarope._verify.case import Case, Inputs, draw, resolve
+from numbarope._verify.case import Case
 from numbarope._verify.compare import Comparison, compare, flatten
+from numbarope._verify.inputs import Inputs, draw, resolve
 from numbarope._verify.kernel import SIGNATURES, Kernel, arguments_for, plain_case
 from numbarope._verify.printing import printing_to_stderr
 from numbarope._verify.run import Job, Result, copy_for, judge, raised, unavailable
 
 _LONG = 131_072
-# Their squares overflow float16, and their sums and turned pairs do not.
+# Their squares overflow float16, and their sums and rotated pairs do not.
 _LARGE = (10, 12.5)
 
 
@@ -83,9 +85,11 @@ def run_kernel_job(kernel: Kernel, job: Job, *, strict: bool) -> Result:
 
 
 def _diagnosis(case: Case, inputs: Inputs, returned: Any, comparison: Comparison) -> str | None:
-    """What the function computed instead. None for a wrong sum or for multi-axis positions."""
-    positions = inputs.kwargs.get("positions")
-    if comparison.output == "sum" or (positions is not None and positions.ndim > 2):
+    """What the function computed instead. None for what `diagnose` does not know."""
+    positions, facts = inputs.kwargs.get("positions"), OPS[case.op]
+    if comparison.output == "sum" or facts.quantizes or "gate" in facts.inputs:
+        return None
+    if positions is not None and positions.ndim > 2:
         return None
     given = dict(zip(SIGNATURES[case.op], arguments_for(case, inputs), strict=True))
     name, number = {"q": ("q", 0), "k": ("k", 1)}.get(comparison.output, ("x", 0))
@@ -108,7 +112,7 @@ def _diagnosis(case: Case, inputs: Inputs, returned: Any, comparison: Comparison
 def _convention(case: Case) -> str:
     parts = []
     if "norm" in case.op:
-        parts += [f"gain {'1 + w' if case.weight_offset else 'w'}", f"eps {case.eps:g}"]
+        parts += [f"weight {'1 + w' if case.weight_offset else 'w'}", f"eps {case.eps:g}"]
     if isinstance(case.angles, Rotary):
         parts.append(repr(case.angles))
     elif "rope" in case.op:

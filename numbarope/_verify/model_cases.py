@@ -12,7 +12,7 @@ _ROWS = 3
 
 
 def model_cases(config: Path, interleaved: bool | None = None) -> list[Case]:
-    """One case of each op, and for an op that turns, one for each of the model's layer types."""
+    """One case of each op, and for an op that rotates, one for each of the model's layer types."""
     cases: dict[str, Case] = {}
     for layer_type in layer_types(config):
         model = read_model(config, layer_type=layer_type, interleaved=interleaved)

@@ -7,21 +7,21 @@ import numpy as np
 from numbarope import Rotary, reference
 from numbarope._verify.arrays import Array
 
-_RADIANS_PER_POSITION = 2.0**-50
+RADIANS_PER_POSITION = 2.0**-50
 _FLOAT32_ROUNDING = 2.0**-24
 
 
 def pair_channels(rotary: Rotary, head_dim: int) -> tuple[Array, Array]:
     """The first and the second channel of each pair."""
     start = rotary.start + head_dim if rotary.start < 0 else rotary.start
-    turned = np.arange(start, start + rotary.dim)
+    rotated = np.arange(start, start + rotary.dim)
     if rotary.interleaved:
-        return turned[0::2], turned[1::2]
-    return turned[: rotary.dim // 2], turned[rotary.dim // 2 :]
+        return rotated[0::2], rotated[1::2]
+    return rotated[: rotary.dim // 2], rotated[rotary.dim // 2 :]
 
 
 def pair_magnitude(values: Array, rotary: Rotary) -> Array:
-    """The magnitude of each element's pair, or of the element where it does not turn."""
+    """The magnitude of each element's pair, or of the element where it is not rotated."""
     first, second = pair_channels(rotary, values.shape[-1])
     magnitude = np.abs(values)
     magnitude[..., first] = magnitude[..., second] = np.hypot(
@@ -30,8 +30,8 @@ def pair_magnitude(values: Array, rotary: Rotary) -> Array:
     return np.asarray(magnitude)
 
 
-def carried_through_turn(error: Array, rotary: Rotary, place: dict[str, Any]) -> Array:
-    """The most that errors of these sizes, and of either sign, can move the turned values."""
+def carried_through_rotation(error: Array, rotary: Rotary, place: dict[str, Any]) -> Array:
+    """The most that errors of these sizes, and of either sign, can move the rotated values."""
     seconds = np.zeros_like(error)
     _, second = pair_channels(rotary, error.shape[-1])
     seconds[..., second] = error[..., second]
@@ -46,9 +46,9 @@ def angle_error(
     if rotary.inv_freq is None or not rotary.dim:
         return 0.0
     inv_freq = np.asarray(rotary.inv_freq)
-    rate = _RADIANS_PER_POSITION + (0.0 if strict else float32_angle_rate(inv_freq))
+    rate = RADIANS_PER_POSITION + (0.0 if strict else float32_angle_rate(inv_freq))
 
-    # At so low a frequency sin(angle) is the angle, so turning (1, 0) reads back the position
+    # At so low a frequency sin(angle) is the angle, so rotating (1, 0) reads back the position
     # of each pair, whatever the layout, offsets and axes are.
     slow = 2.0**-50
     first, second = pair_channels(rotary, shape[-1])
@@ -61,9 +61,9 @@ def angle_error(
         sections=rotary.sections,
         cycle_sections=rotary.cycle_sections,
     )
-    turned = reference.rope(units, probe, **place)
-    error = np.zeros_like(turned)
-    error[..., first] = error[..., second] = np.abs(turned[..., second]) / slow * rate
+    rotated = reference.rope(units, probe, **place)
+    error = np.zeros_like(rotated)
+    error[..., first] = error[..., second] = np.abs(rotated[..., second]) / slow * rate
     return np.asarray(error)
 
 

@@ -10,8 +10,9 @@ from numbarope import _machine
 from numbarope._backends import emulate_cuda
 from numbarope._verify import oracle
 from numbarope._verify.arrays import Array
-from numbarope._verify.case import Case, Inputs, draw, resolve
+from numbarope._verify.case import Case
 from numbarope._verify.compare import Comparison, compare, flatten
+from numbarope._verify.inputs import Inputs, draw, resolve
 from numbarope._verify.memory import Copy, UnsupportedView, library
 
 BACKENDS = ("cpu", "emulated", "cuda")
@@ -97,8 +98,8 @@ def _run(job: Job, inputs: Inputs) -> Result:
     if out:
         kwargs["out"] = out if len(out) > 1 else out[0]
     with emulate_cuda() if job.backend == "emulated" else contextlib.nullcontext():
-        result = oracle.op_named(op)(*args, **kwargs)
-    if out and [*map(id, flatten(result))] != [*map(id, out)]:
+        result = oracle.without_given_scale(oracle.op_named(op)(*args, **kwargs), kwargs)
+    if out and [*map(id, flatten(result))] != [*map(id, flatten(out))]:
         return Result(job, "fail", "It did not return the arrays given as out.")
 
     after = copy.download()
@@ -116,9 +117,9 @@ def _run(job: Job, inputs: Inputs) -> Result:
 
 def _writable(op: str, inputs: Inputs) -> list[tuple[Array, Any]]:
     """The arrays that the op should write, each with the index of that part of it."""
-    writable: list[tuple[Array, Any]] = [(array, np.s_[...]) for array in inputs.out]
+    writable: list[tuple[Array, Any]] = [(array, np.s_[...]) for array in flatten(inputs.out)]
     if op == "qkv_rope_to_cache":
         _, k_cache, v_cache, slots, _ = inputs.args
         _, rows = oracle.cached_rows(slots, k_cache.shape)
-        writable += [(k_cache, rows), (v_cache, rows)]
+        writable += [(cache, rows) for cache in flatten((k_cache, v_cache))]
     return writable

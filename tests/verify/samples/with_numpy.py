@@ -12,8 +12,23 @@ def add_rms_norm(x, residual, weight, eps):
     return rms_norm(summed, weight, eps), summed
 
 
+def gated_rms_norm(x, gate, weight, eps):
+    gate = gate.astype(np.float64)
+    return (normalized(x, weight, eps) * gate / (1 + np.exp(-gate))).astype(x.dtype)
+
+
+def rms_norm_quant(x, weight, eps):
+    norm = normalized(x, weight, eps)
+    scale = (np.abs(norm).max(axis=-1, keepdims=True) / 448).astype(np.float32)
+    return (norm / scale).astype("float8_e4m3fn"), scale
+
+
+def add_rms_norm_quant(x, residual, weight, eps):
+    return *rms_norm_quant(x + residual, weight, eps), x + residual
+
+
 def rope(x, positions, base):
-    return turned(x, positions, base).astype(x.dtype)
+    return rotated(x, positions, base).astype(x.dtype)
 
 
 def rope_qk(q, k, positions, base):
@@ -21,7 +36,7 @@ def rope_qk(q, k, positions, base):
 
 
 def rms_norm_rope(x, weight, positions, base, eps):
-    return turned(normalized(x, weight, eps), positions, base).astype(x.dtype)
+    return rotated(normalized(x, weight, eps), positions, base).astype(x.dtype)
 
 
 def rms_norm_rope_qk(q, k, q_weight, k_weight, *rest):
@@ -33,7 +48,7 @@ def normalized(x, weight, eps):
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight.astype(np.float64)
 
 
-def turned(x, positions, base):
+def rotated(x, positions, base):
     a, b = np.split(x.astype(np.float64), 2, axis=-1)
     angles = positions[:, None, :, None] * base ** -np.linspace(0, 1, a.shape[-1], endpoint=False)
     pairs = (a + 1j * b) * np.exp(1j * angles)

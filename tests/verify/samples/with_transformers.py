@@ -15,6 +15,20 @@ def add_rms_norm(x, residual, weight, eps):
     return rms_norm(residual + x, weight, eps), residual + x
 
 
+def gated_rms_norm(x, gate, weight, eps):
+    return rms_norm(x, weight, eps) * torch.nn.functional.silu(gate)
+
+
+def rms_norm_quant(x, weight, eps):
+    norm = rms_norm(x, weight, eps).float()
+    scale = norm.abs().amax(-1, keepdim=True) / 448
+    return (norm / scale).to(torch.float8_e4m3fn), scale
+
+
+def add_rms_norm_quant(x, residual, weight, eps):
+    return *rms_norm_quant(residual + x, weight, eps), residual + x
+
+
 def rope(x, positions, base):
     return rope_qk(x, x, positions, base)[0]
 

@@ -30,3 +30,15 @@ verify *args:
 # Time every op beside a copy and the installed peers
 bench *args:
     {{bin}}/numbarope bench {{args}}
+
+# Run the ops on free-threaded Python 3.14; arguments are dtypes
+free-threaded *dtypes:
+    scripts/platforms.sh free-threaded {{dtypes}}
+
+# Run the ops on aarch64, under qemu
+arm *dtypes:
+    scripts/platforms.sh arm {{dtypes}}
+
+# Run the ops on Windows, under wine
+windows *dtypes:
+    scripts/platforms.sh windows {{dtypes}}

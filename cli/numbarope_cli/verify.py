@@ -27,7 +27,7 @@ def verify(
         Option("--backend", metavar="NAME", help="cpu, emulated or cuda. Default: all that run."),
     ] = None,
     op: Annotated[
-        list[str] | None, Option("--op", metavar="OP", help="Only this op, such as rope_qk.")
+        list[str] | None, Option("--op", metavar="OP", help="Only this op, from the list below.")
     ] = None,
     dtype: options.Dtypes = None,
     case: Annotated[
@@ -57,7 +57,8 @@ def verify(
 ) -> None:
     """Check each op against the float64 reference.
 
-    --backend, --op, --dtype and --case may be repeated.
+    --backend, --op, --dtype and --case may be repeated. A norm's gradient is checked as the op
+    rms_norm_backward, gated_rms_norm_backward or rms_norm_rope_backward.
     """
     from numbarope import get_num_threads
     from numbarope._dtypes import FLOATS
@@ -109,11 +110,12 @@ def verify(
         results = _collect((run_kernel_job(loaded, job, strict=strict) for job in jobs), jobs)
 
     request = Request(seed, config, kernel, strict or kernel is None, interleaved)
+    required = backends if backend else []
     if json:
         print_json(as_json(results, request))
     else:
-        print_report(results, request)
-    raise typer.Exit(_exit_status(results, required=backends if backend else []))
+        print_report(results, request, required=required)
+    raise typer.Exit(_exit_status(results, required))
 
 
 def _chosen(flag: str, given: Sequence[str] | None, known: Collection[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 import numbarope
+from numbarope._facts import names
+from numbarope._verify.case import SAME, Case
 from numbarope._verify.run import Job, Result, gpu_name
 from numbarope_cli.output import console, one_line
 
@@ -89,25 +91,39 @@ def _repeat(job: Job, request: Request) -> str:
     return shlex.join(words)
 
 
-def print_report(results: Sequence[Result], request: Request, out: Console | None = None) -> None:
+def print_report(
+    results: Sequence[Result],
+    request: Request,
+    out: Console | None = None,
+    required: Collection[str] = (),
+) -> None:
+    """A backend that can't run here gets one line, and counts as skipped only if `required`."""
     out = out or console()
     ran = [result for result in results if result.status != "skipped"]
     if ran:
         out.print(_table(ran, by_case=request.kernel is not None, ascii=out.options.ascii_only))
     if worst := _worst_nmse(ran):
-        figures = ", ".join(f"{dtype} {nmse:.0e}" for dtype, nmse in worst.items())
-        out.print(f"\nWorst passing NMSE: {figures}")
+        out.print("\nWorst passing NMSE (normalised mean squared error), unless quantised:")
+        out.print("  " + ", ".join(f"{dtype} {nmse:.0e}" for dtype, nmse in worst.items()))
     if any(result.job.backend == "emulated" for result in ran):
         out.print("emulated: the compiled CUDA kernels, interpreted on the CPU. No GPU ran them.")
     if gpu := _gpu(ran):
         out.print(f"cuda: {one_line(gpu)}")
+    expected = {*required, *(result.job.backend for result in ran or results)}
     skipped = [result for result in results if result.status == "skipped"]
     for backend, reason in dict.fromkeys((each.job.backend, each.reason) for each in skipped):
-        out.print(Text.assemble((f"{backend} skipped: ", "yellow"), one_line(reason)))
+        if backend in expected:
+            out.print(Text.assemble((f"{backend} skipped: ", "yellow"), one_line(reason)))
+        elif backend == "cuda":
+            out.print("cuda: not run, as no GPU can be used here. numbarope info says why.")
+        else:
+            out.print(f"{backend}: not run. {one_line(reason)}")
     _print_failures([result for result in ran if result.status == "fail"], request, out)
 
     failed = sum(result.status == "fail" for result in ran)
-    summary = f"{len(ran) - failed} passed, {failed} failed, {len(skipped)} skipped"
+    summary = f"{len(ran) - failed} passed, {failed} failed"
+    if missed := sum(result.job.backend in expected for result in skipped):
+        summary += f", {missed} skipped"
     colour = "red" if failed else "green" if ran else "yellow"
     out.print(Text.assemble((summary, f"bold {colour}"), f" (seed {request.seed})"))
 
@@ -152,10 +168,15 @@ def _mark(results: Sequence[Result], backend: str, dtype: str, ascii: bool) -> t
 def _worst_nmse(results: Sequence[Result]) -> dict[str, float]:
     worst: dict[str, float] = {}
     for result in results:
-        if result.status == "pass" and result.comparison is not None:
+        if result.status == "pass" and result.comparison and not _is_quantized(result.job.case):
             dtype = result.job.dtype
             worst[dtype] = max(worst.get(dtype, 0.0), result.comparison.nmse)
     return worst
+
+
+def _is_quantized(case: Case) -> bool:
+    """Whether its results have a dtype of their own, whose rounding would hide the data's."""
+    return case.result != SAME or case.op in names(quantizes=True)
 
 
 def _print_failures(failures: Sequence[Result], request: Request, out: Console) -> None:

@@ -1,7 +1,8 @@
-"""Time a transformers model with and without `numbarope.torch.patch`, for prefill and decode.
+"""Time transformers models with and without `numbarope.torch.patch`, for prefill and decode.
 
-One model is patched and unpatched in turn, and the order swaps each round, so that drift and the
-place of the weights in memory count the same on both sides.
+By default it times SmolLM2, and a narrow Qwen3 with random weights, in which the cost of a call
+shows most. A model is patched and unpatched by turns, and the order swaps each round, so that drift
+and the place of the weights in memory count the same on both sides.
 """
 
 import argparse
@@ -17,13 +18,24 @@ import transformers
 import numbarope
 from numbarope.torch import patch
 
+MODELS = ["narrow-qwen3", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+NARROW_QWEN3 = dict(
+    vocab_size=1000,
+    hidden_size=256,
+    intermediate_size=768,
+    num_hidden_layers=8,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=64,
+)
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--model", default=MODELS, nargs="+", help="names or folders")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of weights")
     add("--device", default="cpu", type=torch.device, help="cpu or cuda")
     add("--tokens", default=512, type=at_least(1), help="the prompt's length")
@@ -68,22 +80,25 @@ def run_patched(model: Any, ids: torch.Tensor, prompt_length: int) -> tuple[floa
 
 
 def report(phase: str, plain: list[float], patched: list[float]) -> None:
-    gains = [before / after for before, after in zip(plain, patched, strict=True)]
-    low, median, high = statistics.quantiles(gains, n=4, method="inclusive")
+    ratios = [after / before for before, after in zip(plain, patched, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     print(
-        f"{phase}: plain {1e3 * statistics.median(plain):.2f} ms, "
+        f"  {phase}: plain {1e3 * statistics.median(plain):.2f} ms, "
         f"patched {1e3 * statistics.median(patched):.2f} ms, "
-        f"gain {median:.3f}× (quartiles {low:.3f} to {high:.3f})"
+        f"which is {median:.3f} of plain (quartiles {low:.3f} to {high:.3f})"
     )
 
 
-def main() -> None:
-    options = parse_arguments()
-    torch.set_num_threads(options.threads)
-    numbarope.set_num_threads(options.threads)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-    model.to(options.device)
+def load(name: str, dtype: str) -> Any:
+    if name != "narrow-qwen3":
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    config = transformers.Qwen3Config(**NARROW_QWEN3)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def compare(name: str, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
+    model = load(name, options.dtype).to(options.device)
     length, vocabulary = options.tokens + options.steps, model.config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (1, length), device=options.device)
 
@@ -92,13 +107,22 @@ def main() -> None:
         for side in (run, run_patched) if number % 2 else (run_patched, run):
             times[side].append(side(model, ids, options.tokens))
 
-    on_gpu = options.device.type == "cuda"
-    place = torch.cuda.get_device_name(options.device) if on_gpu else platform.machine()
-    print(f"{options.model}, {options.dtype}, {place}, {options.threads} CPU threads")
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"Medians of {options.rounds} rounds, after one to warm up")
+    print(name)
     for index, phase in enumerate((f"Prefill of {options.tokens} tokens", "Decode, per token")):
         report(phase, *([seconds[index] for seconds in rounds[1:]] for rounds in times.values()))
+
+
+def main() -> None:
+    options = parse_arguments()
+    torch.set_num_threads(options.threads)
+    numbarope.set_num_threads(options.threads)
+    on_gpu = options.device.type == "cuda"
+    place = torch.cuda.get_device_name(options.device) if on_gpu else platform.machine()
+    print(f"{options.dtype}, {place}, {options.threads} CPU threads")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"Medians of {options.rounds} rounds, after one to warm up")
+    for name in options.model:
+        compare(name, options)
 
 
 if __name__ == "__main__":

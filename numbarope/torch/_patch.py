@@ -1,122 +1,152 @@
-"""Patching one transformers model, and taking the patch off again."""
+"""Patching one model, and taking the patch off again."""
 
-import collections
-import sys
-import types
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from numbarope.torch import _layers, _recognition
-from numbarope.torch._families import FAMILIES, Member, member_of
+from numbarope.torch._patching import attention, binding, norms, probe_attention, probe_norm
+from numbarope.torch._patching.binding import Weak
+from numbarope.torch._patching.trials import Unverified, laboratory
 
 
-class _Site(NamedTuple):
+class _Finding(NamedTuple):
+    """A module that may be a norm or an attention, and the op that it gets or why it gets none."""
+
     path: str
-    module: nn.Module
-    member: Member
+    class_name: str
+    owner: Weak
+    op: str | None = None
+    reason: str | None = None
 
 
 class Patch:
-    """What `patch` changed. Print it for a summary."""
+    """What `patch` changed, and what it left alone and why. Print it for a summary."""
 
-    def __init__(self, model_name: str, sites: list[_Site]) -> None:
+    def __init__(self, model_name: str, findings: list[_Finding]) -> None:
         self._model_name = model_name
-        self._sites = sites
+        self._sites = findings
 
     def undo(self) -> None:
         """Give the model its own code back. A second call does nothing."""
-        for site in self._sites:
-            if _has_foreign_forward(site.module):
+        patched = {finding.path: finding.owner.ref() for finding in self._sites if finding.op}
+        alive = {path: module for path, module in patched.items() if module is not None}
+        for path, module in alive.items():
+            if binding.has_foreign_forward(module):
                 raise RuntimeError(
-                    f"The forward of {site.path} was replaced after patching. Restore it first."
+                    f"The forward of {path} was replaced after patching. Restore it first."
                 )
-        for _, module, member in self._sites:
-            for name in _layers.replacements(module, member.family, member.role):
-                vars(module).pop(name, None)
-            if (slot := _layers.slot_of(module)) != "forward":
-                vars(module)[slot] = _own_forward(module)
+        for module in alive.values():
+            binding.restore(module)
         self._sites = []
 
     def __repr__(self) -> str:
-        counts = collections.Counter(site.member for site in self._sites)
-        lines = [
-            f"\n  {count} × {member.cls.__name__}: {_kernel(member)}"
-            for member, count in counts.items()
-        ]
-        return f"numbarope patch of {self._model_name}{''.join(lines) or ' (undone)'}"
+        return f"numbarope patch of {self._model_name}{_summary(self._sites) or ' (undone)'}"
 
 
-def _kernel(member: Member) -> str:
-    if member.role == "RMSNorm":
-        return "rms_norm"
-    return "rms_norm_rope_qk" if member.family.qk_norm else "rope_qk"
+def _summary(findings: Iterable[_Finding]) -> str:
+    alike: dict[tuple[Any, ...], list[_Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: finding.op is None):
+        alike.setdefault((finding.class_name, finding.op, finding.reason), []).append(finding)
+    return "".join(
+        f"\n  {len(same)} × {name}: {op or f'left alone, as {same[0].path} {reason}'}"
+        for (name, op, reason), same in alike.items()
+    )
 
 
 def patch(model: nn.Module) -> Patch:
-    """Make one Llama, Mistral, Qwen2, Qwen3 or Gemma 3 model use numbarope's norm and rope.
+    """Make one model use numbarope for each RMSNorm and rotation that it can verify.
 
-    Other models, the classes and the state dict stay as they are. Patching twice is the same as
-    patching once. A model that is not recognised raises `ValueError` and is left untouched.
+    A copy of each such module is run on small examples to find its convention. The others are left
+    alone, and the result says which and why. Other models, the classes and the state dict stay as
+    they are, and patching twice is the same as patching once.
+
+    Raises:
+        ValueError: Nothing could be patched.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
-    name = type(model).__name__
-    sites = [
-        _Site(path, module, member)
-        for path, module in model.named_modules(prefix=name)
-        if (member := member_of(module))
-    ]
-    _check_family(name, sites)
-    _check_instances(sites)
-    _check_classes(sites)
-    sites = [site for site in sites if site.member.role != "RotaryEmbedding"]
-    for _, module, member in sites:
-        vars(module).update(_layers.replacements(module, member.family, member.role))
-    return Patch(name, sites)
-
-
-def _check_family(name: str, sites: list[_Site]) -> None:
-    found = {(site.member.family, site.member.role) for site in sites}
-    families = {family for family, role in found if role == "Attention"}
-    if not families:
-        known = ", ".join(family.prefix for family in FAMILIES)
+    name, findings, changes = type(model).__name__, [], []
+    with laboratory():
+        survey = _Survey(dict(model.named_modules(prefix=name)))
+        for path, module in survey.modules.items():
+            if not (probe_norm.may_be_norm(module) or probe_attention.may_rotate(module)):
+                continue
+            finding = _Finding(path, type(module).__name__, Weak(module))
+            try:
+                op, attributes = survey.replacements(path)
+            except Unverified as reason:
+                findings.append(finding._replace(reason=str(reason)))
+            else:
+                findings.append(finding._replace(op=op))
+                changes.append((module, attributes))
+    if not changes:
         raise ValueError(
-            f"{name} is not a transformers model of a family that can be patched ({known}). "
-            "Call numbarope's ops from its code instead."
+            f"{name} has no RMSNorm or rotation that can be patched. "
+            f"Call numbarope's ops from its code instead.{_summary(findings)}"
         )
-    for family in families:
-        if (family, "RotaryEmbedding") not in found:
-            raise ValueError(
-                f"{name} has no {family.prefix}RotaryEmbedding, so the form of its cos and sin is "
-                "unknown. Pass the whole model, with its own rotary embedding."
-            )
+    for module, attributes in changes:
+        binding.install(module, attributes)
+    return Patch(name, findings)
 
 
-def _check_instances(sites: list[_Site]) -> None:
-    for path, module, member in sites:
-        overridden = type(module).forward is not member.cls.forward  # type: ignore[attr-defined]
-        if overridden or _has_foreign_forward(module):
-            raise ValueError(
-                f"{path} does not run {member.cls.__name__}.forward: a subclass or another library "
-                "has replaced it. Patch a model that has no such changes."
-            )
+class _Survey:
+    """Probes a model's modules, and what its layers have in common only once."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self.modules = modules
+        self._norms: dict[Any, norms.Norm | str] = {}
+        self._tables: dict[nn.Module, list[Any]] = {}
+        self._calls: dict[Any, Any] = {}
+
+    def replacements(self, path: str) -> tuple[str, dict[str, Any]]:
+        """The op that a module would use, and the instance attributes that patch it."""
+        module = self.modules[path]
+        if binding.has_foreign_forward(module):
+            raise Unverified("has a forward that something else put on it")
+        if type(module).forward is nn.RMSNorm.forward:
+            forward = functools.partial(norms.normalize_as_torch, Weak(module))
+            return "rms_norm", {"forward": forward}
+        if probe_norm.may_be_norm(module):
+            if isinstance(norm := self._norm(module), str):
+                raise Unverified(norm)
+            return norm.op, {"forward": functools.partial(norms.normalize, norm, Weak(module))}
+        children = {
+            name: norm
+            for name, child in module.named_children()
+            if probe_norm.may_be_norm(child) and not isinstance(norm := self._norm(child), str)
+        }
+        found = probe_attention.convention(module, self._tables_for(path), children, self._calls)
+        return found.op, attention.replacements(found, module)
+
+    def _norm(self, module: nn.Module) -> norms.Norm | str:
+        """Its convention, or why it has none."""
+        key = probe_norm.settings(module)
+        if key not in self._norms:
+            try:
+                self._norms[key] = probe_norm.convention(module)
+            except Unverified as reason:
+                self._norms[key] = str(reason)
+        return self._norms[key]
+
+    def _tables_for(self, path: str) -> list[Any]:
+        """Examples from the rotary embeddings of the nearest module, going up, that has any."""
+        while path:
+            module = self.modules[path]
+            if embeddings := list(filter(probe_attention.may_make_tables, module.children())):
+                if module not in self._tables:
+                    examples = map(probe_attention.tables_of, embeddings)
+                    self._tables[module] = [tables for some in examples for tables in some]
+                return self._tables[module]
+            path = path.rpartition(".")[0]
+        return []
 
 
-def _has_foreign_forward(module: nn.Module) -> bool:
-    forward = getattr(module, _layers.slot_of(module))
-    return not _layers.is_ours(forward) and forward != _own_forward(module)
+class _Site:
+    """What a pickle of a `Patch` from numbarope 0.1.0 holds in place of a finding."""
 
-
-def _own_forward(module: nn.Module) -> types.MethodType:
-    return types.MethodType(type(module).forward, module)
-
-
-def _check_classes(sites: list[_Site]) -> None:
-    for member, module in {site.member: site.module for site in sites}.items():
-        if difference := _recognition.difference(member, module):
-            version = sys.modules["transformers"].__version__
-            raise ValueError(
-                f"The code of transformers {version} is not recognised: {member.cls.__name__} "
-                f"{difference}. Use transformers 5.27, without other libraries' patches."
-            )
+    def __new__(cls, path: str, module: nn.Module, member: Any) -> Any:
+        rotation = "rms_norm_rope_qk" if member.family.qk_norm else "rope_qk"
+        op = "rms_norm" if member.role == "RMSNorm" else rotation
+        return _Finding(path, member.cls.__name__, Weak(module), op)

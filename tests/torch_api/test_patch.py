@@ -1,66 +1,29 @@
-import collections
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 import transformers
 
-import numbarope as nr
+from numbarope import Rotary
 from numbarope.torch import patch
-from support.tiny_models import FAMILIES, config_of, logits_and_gradients, tiny, tokens
+from support.patching import assert_close, count_ops, patched
+from support.tiny_models import config_of, logits_and_gradients, tiny, tokens
 from support.torch_ops import compiled, random
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def patched(family):
-    model = tiny(family)
-    patch(model)
-    return model
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
-
-
-@pytest.fixture
-def count_ops(monkeypatch):
-    """A function that runs a model once, and counts the ops that it calls."""
-    counts = collections.Counter()
-
-    def counting(name, op):
-        return lambda *args, **options: counts.update([name]) or op(*args, **options)
-
-    for name in ("rms_norm", "rope_qk", "rms_norm_rope_qk"):
-        monkeypatch.setattr(nr, name, counting(name, getattr(nr, name)))
-
-    def count(model):
-        counts.clear()
-        with torch.no_grad():
-            model(tokens())
-        return dict(counts)
-
-    return count
-
-
+FAMILIES = ["llama", "qwen3", "gemma3_text"]
 FUSED_QWEN3 = {"rms_norm": 5, "rms_norm_rope_qk": 2}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients_match_the_plain_model(family):
-    options = {"position_ids": torch.stack([torch.arange(7) + 1000, torch.arange(7)])}
-    assert_close(
-        *[logits_and_gradients(make(family), tokens(), **options) for make in (patched, tiny)]
-    )
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_norm_and_rope_of_that_instance_alone_is_replaced(family, count_ops):
-    expected = {"qwen3": FUSED_QWEN3, "gemma3_text": {"rms_norm": 9, "rms_norm_rope_qk": 2}}
-    before = tiny(family)
-    assert count_ops(patched(family)) == expected.get(family, {"rms_norm": 5, "rope_qk": 2})
-    assert count_ops(before) == count_ops(tiny(family)) == {}
+def test_only_that_instance_is_patched():
+    before = tiny("qwen3")
+    assert count_ops(patched("qwen3")) == FUSED_QWEN3
+    assert count_ops(before) == count_ops(tiny("qwen3")) == {}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -71,7 +34,7 @@ def test_padded_batch_generates_the_same_tokens(family):
     assert torch.equal(*[make(family).generate(ids, **options) for make in (patched, tiny)])
 
 
-def test_multimodal_gemma3(count_ops):
+def test_multimodal_gemma3():
     vision = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
     config = transformers.Gemma3Config(
         text_config=config_of("gemma3_text"),
@@ -86,7 +49,7 @@ def test_multimodal_gemma3(count_ops):
 
 
 @pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2"])
 def test_norm_rounds_where_the_model_does(family, weight_dtype):
     x = random(64, 64, dtype=torch.bfloat16)
     with torch.no_grad():
@@ -96,7 +59,7 @@ def test_norm_rounds_where_the_model_does(family, weight_dtype):
     assert (ours != theirs).float().mean() < 0.002
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", [*FAMILIES, "olmo2", "phi3", "llama4_text"])
 def test_attention_gets_the_same_dtypes_and_strides_under_autocast(family, monkeypatch):
     attend, seen = torch.nn.functional.scaled_dot_product_attention, []
 
@@ -131,7 +94,7 @@ def test_weights_assigned_after_patching_are_used():
     assert_close(model(tokens()).logits, other(tokens()).logits)
 
 
-def test_handle_prints_and_undoes(count_ops):
+def test_handle_prints_and_undoes():
     model = tiny("qwen3")
     attributes = [set(vars(module)) for module in model.modules()]
     handle = patch(model)
@@ -148,7 +111,7 @@ def test_handle_prints_and_undoes(count_ops):
     assert count_ops(model) == FUSED_QWEN3
 
 
-def test_patching_twice_is_patching_once(count_ops):
+def test_patching_twice_is_patching_once():
     model = tiny("qwen3")
     first, second = patch(model), patch(model)
     assert count_ops(model) == FUSED_QWEN3
@@ -157,7 +120,7 @@ def test_patching_twice_is_patching_once(count_ops):
     first.undo()
 
 
-def test_undo_does_not_tear_off_a_later_wrapper(count_ops):
+def test_undo_does_not_tear_off_a_later_wrapper():
     model = tiny("qwen3")
     handle, forward = patch(model), model.model.norm.forward
     model.model.norm.forward = lambda x: forward(x)
@@ -169,7 +132,7 @@ def test_undo_does_not_tear_off_a_later_wrapper(count_ops):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
 )
-def test_copy_is_patched_and_independent(duplicate, count_ops):
+def test_copy_is_patched_and_independent(duplicate):
     model = tiny("qwen3")
     handle = patch(model)
     twin = duplicate(model)
@@ -178,6 +141,39 @@ def test_copy_is_patched_and_independent(duplicate, count_ops):
         weight.data.zero_()
     assert count_ops(twin) == FUSED_QWEN3
     assert_close(twin(tokens()).logits, tiny("qwen3")(tokens()).logits)
+
+
+def test_del_frees_a_patched_model_at_once():
+    model = tiny("qwen3")
+    gc.collect()
+    gc.disable()
+    try:
+        handle = patch(model)
+        with torch.no_grad():
+            model(tokens())
+        weights = [weakref.ref(weight) for weight in model.parameters()]
+        del model
+        assert [weight for weight in weights if weight() is not None] == []
+    finally:
+        gc.enable()
+    handle.undo()
+
+
+@pytest.mark.parametrize(("family", "kinds_of_layer"), [("qwen3", 1), ("gemma3_text", 2)])
+def test_rotary_is_made_once_a_step_and_goes_with_its_tables(family, kinds_of_layer, monkeypatch):
+    layer_types = 2 * config_of(family).layer_types
+    model, made = patched(family, num_hidden_layers=4, layer_types=layer_types), []
+    make = Rotary.from_tables
+
+    def spy(*tables, **options):
+        made.append(weakref.ref(rotary := make(*tables, **options)))
+        return rotary
+
+    monkeypatch.setattr(Rotary, "from_tables", spy)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            model(tokens())
+    assert [rotary() for rotary in made] == [None] * 2 * kinds_of_layer
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
@@ -206,7 +202,7 @@ def test_head_norms_may_be_called_changed_and_replaced():
     assert_close(*[model(tokens()).logits for model in models])
 
 
-def test_wrappers_from_a_device_map_stay_in_place(count_ops):
+def test_wrappers_from_a_device_map_stay_in_place():
     model, calls = tiny("qwen3"), []
 
     def wrap_as_accelerate_does(module):

@@ -1,0 +1,5 @@
+"""What `patch` is made of: probes that find a module's convention, and the code that then runs.
+
+Pickles of patched models name `Weak`, `Norm`, `Rotation`, `Call` and the functions that are bound
+to a module, so those keep their names and places.
+"""

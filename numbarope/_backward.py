@@ -1,4 +1,4 @@
-"""The fused backward passes of the norms, on any kind of array. A turn's is `rope(inverse=True)`.
+"""The fused backward passes of the norms, on any kind of array. A rotation's is `inverse=True`.
 
 The kernels work out each row's rms again, so a forward pass need save only its input. Weight
 gradients come back in the arithmetic dtype, summed in an order that depends on shapes alone.
@@ -7,9 +7,16 @@ gradients come back in the arithmetic dtype, summed in an order that depends on 
 from collections.abc import Sequence
 from typing import Any
 
-from numbarope._dispatch import run, run_turning
-from numbarope._planning import heads, rows
+from numbarope._calls import CALLS
+from numbarope._dispatch import run
 from numbarope._rotary import Rotary
+
+
+def run_to_the_end(options: tuple[Any, ...], inputs: tuple[Any, ...]) -> list[Any]:
+    """A general call with new results, of which partial weight gradients are summed."""
+    names = CALLS[options[0]].results
+    results = zip(names, run(options, inputs + (None,) * len(names)), strict=True)
+    return [_total(result) if name.startswith("partials") else result for name, result in results]
 
 
 def rms_norm_backward(
@@ -22,12 +29,34 @@ def rms_norm_backward(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
-) -> tuple[Any, Any]:
-    """`(dx, dweight)`. For `add_rms_norm`, `x` is the sum and `upstream_sum` its own gradient."""
-    options = (round_before_weight, weight_grad)
-    arrays = [x, weight, upstream, upstream_sum, None, None]
-    *_, dx, partials = run(rows.rms_norm_backward, options, arrays, eps, weight_offset, None)
-    return dx, _total(partials)
+) -> tuple[Any, ...]:
+    """`(dx, dweight)`. For `add_rms_norm`, `x` is the sum and `upstream_sum` its own gradient.
+
+    With a float32 sum and a 16-bit `upstream`, there is a third result: `dx` in that dtype.
+    """
+    options = ("rows_backward", ("rms_norm", round_before_weight), weight_grad)
+    inputs = (x, None, weight, upstream, upstream_sum, eps, weight_offset)
+    dx, narrow, _, dweight = run_to_the_end(options, inputs)
+    return (dx, dweight) if narrow is None else (dx, dweight, narrow)
+
+
+def gated_rms_norm_backward(
+    upstream: Any,
+    x: Any,
+    gate: Any,
+    weight: Any,
+    *,
+    gate_first: bool = False,
+    weight_grad: bool = True,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+) -> tuple[Any, Any, Any]:
+    """`(dx, dgate, dweight)`."""
+    options = ("rows_backward", ("gated_rms_norm", round_before_weight, gate_first), weight_grad)
+    inputs = (x, gate, weight, upstream, None, eps, weight_offset)
+    dx, _, dgate, dweight = run_to_the_end(options, inputs)
+    return dx, dgate, dweight
 
 
 def rms_norm_rope_backward(
@@ -46,13 +75,12 @@ def rms_norm_rope_backward(
     round_before_weight: bool = False,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """`(dxs, dweights)` for one tensor or two, given the arguments of the forward call."""
-    count = len(xs)
-    planner = heads.rms_norm_rope_backward
-    options = (count, layout, out_layout, round_before_weight, weight_grad)
-    arrays = [*xs, *weights, *upstreams, *[None] * (2 * count)]
-    run_turning(planner, options, arrays, eps, weight_offset, None, rotary, positions, offset)
-    dxs, partials = arrays[3 * count : 4 * count], arrays[4 * count : 5 * count]
-    return tuple(dxs), tuple(map(_total, partials))
+    (form, angles), count = rotary._call, len(xs)
+    forward = ("rms_norm_rope_qk", form, layout, out_layout, False, round_before_weight)
+    pairs = [array for each in (xs, weights, upstreams) for array in (*each, None)[:2]]
+    inputs = (*pairs, eps, weight_offset, positions, offset, *angles)
+    results = run_to_the_end(("heads_backward", forward, weight_grad), inputs)
+    return tuple(results[:count]), tuple(results[2 : 2 + count])
 
 
 def _total(partials: Any) -> Any:

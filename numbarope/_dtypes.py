@@ -9,7 +9,6 @@ import numpy as np
 from numbarope import _interrupts
 
 INDICES = ("int32", "uint32", "int64")
-_FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
 
 @functools.cache
@@ -18,24 +17,38 @@ def _import_ml_dtypes() -> None:
         import ml_dtypes  # noqa: F401 (teaches NumPy its names)
 
 
-class _Floats(Mapping[str, np.dtype[Any]]):
-    """Importing `ml_dtypes` can take most of a second, so it waits until bfloat16 is looked up."""
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """Importing `ml_dtypes` can take most of a second, so it waits until it is needed."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
 
     def __getitem__(self, name: str) -> np.dtype[Any]:
         if name not in self:
             raise KeyError(name)
-        if name == "bfloat16":
+        if name.startswith(("bfloat16", "float8")):
             _import_ml_dtypes()
         return np.dtype(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in _FLOAT_NAMES
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_FLOAT_NAMES)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(_FLOAT_NAMES)
+        return len(self._names)
 
 
-FLOATS: Mapping[str, np.dtype[Any]] = _Floats()
+FLOATS: Mapping[str, np.dtype[Any]] = _Dtypes("float16", "bfloat16", "float32", "float64")
+"""What data may be."""
+CACHED: Mapping[str, np.dtype[Any]] = _Dtypes(*FLOATS, "float8_e4m3fn", "float8_e5m2")
+"""What a paged cache may be."""
+RESULTS: Mapping[str, np.dtype[Any]] = _Dtypes(*CACHED, "int8")
+
+
+def name_of(dtype: Any) -> Any:
+    """The name of a dtype of NumPy, ml_dtypes or torch. Planners refuse any other name."""
+    if isinstance(dtype, type):
+        return dtype.__name__
+    return dtype if dtype is None else str(dtype).removeprefix("torch.")

@@ -1,14 +1,18 @@
-"""What a backend is told: plans, and the interface that turns one into a launch.
+"""What a backend is told, and what it answers: plans and launches.
 
-A plan holds all that follows from a call's shapes, strides, dtypes and options. It has passed
-every check and is never empty. Addresses, `offset`, `eps` and `weight_offset` arrive with each
-launch. Layouts, transposes, broadcasting and working in place are only strides here.
+A plan has passed every check and is never empty. Layouts, transposes, broadcasting and working in
+place are only strides here. Dtypes, options, widths, head counts and block sizes are plain values.
+Every other size, the strides, the addresses and the offset may be a `_counts.Count`, and `eps`,
+`weight_offset` and scales a `_counts.Real`, so that one launch serves every call of a kind.
 """
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 ITEMSIZE = {
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "int8": 1,
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
@@ -17,6 +21,8 @@ ITEMSIZE = {
     "uint32": 4,
     "int64": 8,
 }
+LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
+"""The one-byte dtypes, and the magnitude at which each saturates."""
 
 
 def arithmetic_of(dtype: str) -> str:
@@ -25,19 +31,20 @@ def arithmetic_of(dtype: str) -> str:
 
 
 class Operand(NamedTuple):
-    """An array as a kernel sees it. Its first element is at `addresses[slot] + shift`."""
+    """An array as a kernel sees it."""
 
-    slot: int
+    name: str
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, of any sign. An axis of size 1 has stride 0, so it broadcasts."""
-    shift: int = 0
+    """In bytes, of any sign. An input's axis of size 1 has stride 0, so it broadcasts."""
+    address: int
+    """Of its first element, and never 0. A new result's is a multiple of 16."""
 
     @property
     def dense(self) -> bool:
         """Whether neighbours on the last axis are neighbours in memory."""
-        return self.shape[-1] == 1 or self.strides[-1] == ITEMSIZE[self.dtype]
+        return bool(self.shape[-1] == 1 or self.strides[-1] == ITEMSIZE[self.dtype])
 
 
 class Buffer(NamedTuple):
@@ -48,47 +55,95 @@ class Buffer(NamedTuple):
     strides: tuple[int, ...]
     itemsize: int
     written: bool
+    address: int = 0
+
+
+class Norm(NamedTuple):
+    """The options of every norm in a call."""
+
+    eps: float
+    weight_offset: float
+    """The gain is `weight_offset + weight`, or exactly 1 without a weight."""
+    round_before_weight: bool
+    """Round the normalised value to the data's dtype, whatever dtype the result has."""
+
+
+Scale = float | Operand
+"""What a result is divided by before its one rounding: a number, or float32 values in memory."""
 
 
 class Gradient(NamedTuple):
     """Makes a plan run backward: `source` is the forward input and `target` gets its gradient."""
 
     upstream: Operand
-    """The gradient of the forward result, with the axes and dtype of `source`."""
+    """The gradient of the forward result, with the axes of `source` and the data's dtype."""
     partials: Operand | None
-    """`(groups, width)`, contiguous, in the arithmetic dtype, when the weight needs a gradient.
+    """`(shares, *weight.shape)`, contiguous, in the arithmetic dtype, if the weight needs it.
 
-    It arrives uninitialised. The kernel splits the rows among the groups in a fixed way and
-    writes every element, and the caller sums over the groups: no atomics, so no run differs.
+    It arrives uninitialised. The kernel splits the rows among the shares in a fixed way and
+    writes every element, and the caller sums over the shares: no atomics, so no run differs.
     """
+    gate: Operand | None = None
+    """Receives the gate's gradient, whenever there is a gate."""
+
+
+class Gate(NamedTuple):
+    """`silu(values)` multiplies the norm's input if `first`, and otherwise its result."""
+
+    values: Operand
+    first: bool
+
+
+class Quantization(NamedTuple):
+    """The target has a one-byte dtype, and receives the norm divided by a scale, saturated.
+
+    A computed scale is `max|norm| / LARGEST[dtype]` in float32, at least its smallest normal
+    number. All the scales of a row with a NaN are NaN. NaN stays NaN in float8, and is 0 in int8.
+    """
+
+    given: Scale | None
+    """As an array, it is `(1,)`."""
+    computed: Operand | None
+    """Otherwise this receives the scales: float32 `(*rows, width // group_size)`."""
+    group_size: int
+    """The width, or a power of two from 32 to 256 that divides it."""
 
 
 class RowPlan(NamedTuple):
     """RMSNorm over the last axis.
 
-    Data operands share one dtype and one shape, `(*rows, width)`. Row axes are merged where the
-    strides allow, and then padded in front to at least three. The last is the longest run.
+    Data operands share one shape, `(*rows, width)`, with one row axis or more, merged where the
+    strides allow. They share the data's dtype too, except as said below. A plan with a gate has
+    no residual and no quantization, and a backward plan has no quantization.
     """
 
     source: Operand
+    """Backward, this and `target` have the dtype of the forward sum, which may be float32."""
     target: Operand
     weight: Operand | None
-    """`(width,)`. The gain is `weight_offset + weight`, or exactly 1 without a weight."""
-    round_before_weight: bool
+    """`(width,)`, or `(groups, width)` where `groups`, a plain int over 1, is the last row axis."""
+    norm: Norm
     residual: Operand | None
-    """Forward, this is added to `source` first. Backward, it is added to the result last."""
+    """Forward, this is added to `source` first. Backward, it is added to the result last.
+
+    It may be float32 beside 16-bit data.
+    """
     summed: Operand | None
-    """Forward, receives `source + residual`. The norm sees that sum rounded to the dtype."""
+    """Forward, receives `source + residual` in the residual's dtype. The norm sees it so rounded.
+
+    Backward, only when `source` is float32 and the data 16-bit: the result again, in that dtype.
+    """
     gradient: Gradient | None
-    buffers: tuple[Buffer | None, ...]
-    """By slot."""
+    buffers: tuple[Buffer, ...]
+    gate: Gate | None = None
+    quantization: Quantization | None = None
 
 
 class Rotation(NamedTuple):
-    """Which channels of a head turn, and by what angles."""
+    """Which channels of a head are rotated, and by what angles."""
 
     start: int
-    """The first turned channel, never negative."""
+    """The first rotated channel, never negative."""
     pairs: int
     """At least 1."""
     interleaved: bool
@@ -101,87 +156,104 @@ class Rotation(NamedTuple):
     """Without `turns`: `(axes, batch, position, pairs)`, where the first three may broadcast."""
     sin: Operand | None
     scale: float
-    """Multiplies computed cos and sin. It is 1 for tables."""
+    """Multiplies computed cos and sin. It is 1 for tables, and always a plain float."""
     inverse: bool
     """Negates sin. A backward plan has it set already."""
     positions: Operand | None
     """`(axes, batch, tokens)`, broadcasting. Without it a token's position is its index."""
     offsets: Operand | None
-    """`(batch,)`, broadcasting. This and the launch's `offset` are added to each position."""
+    """`(batch,)`, broadcasting. This and `offset` are added to each position."""
     lowest: int
     highest: int
     """The range of positions, inclusive. The CPU backend is never given one outside it.
 
     On a GPU, a token that is outside it on any axis, or whose sum overflows, reads no table and
-    gets NaN in its turned channels. A one-row table has no positions or offsets, and any range.
+    gets NaN in its rotated channels. A one-row table has no positions or offsets, and any range.
     """
+    offset: int = 0
 
 
 class Part(NamedTuple):
     """One tensor of a head plan: `(batch, tokens, heads, head_dim)`, with at least one head.
 
-    Channels that are neither normalised nor turned are copied bit for bit.
+    Channels that are not normalised, rotated, scaled or converted are copied bit for bit.
     """
 
     source: Operand
     target: Operand
-    """When `paged`, `(blocks, block_size, heads, head_dim)`, indexed by the token's slot."""
+    """When `paged`, `(blocks, block_size, heads, head_dim)`, indexed by the token's slot.
+
+    Only then may it have a dtype of its own: any float, or float8, which saturates.
+    """
     norm: bool
     weight: Operand | None
-    turn: bool
+    rotate: bool
     paged: bool
     gradient: Gradient | None
+    scale: Scale | None = None
+    """Only when `paged`. As an array it is `(heads,)`, broadcasting."""
 
 
 class HeadPlan(NamedTuple):
-    """Optional norm, optional turn and store, for up to three tensors that share their tokens.
+    """Optional norm, optional rotation and store, for up to three tensors that share their tokens.
 
-    Parts share a dtype and `head_dim`, and only the first two may have a weight. In a backward
-    plan there are one or two, each with a norm and a gradient, and none is paged.
+    Their sources share a dtype. Parts that are rotated come first and share a `head_dim`. The last
+    part may be V: paged, never rotated, with its own `head_dim`, heads, norm and weight. In a
+    backward plan there are one or two parts, each with a norm and a gradient, and none is paged.
     """
 
     parts: tuple[Part, ...]
     rotation: Rotation | None
-    round_before_weight: bool
+    norm: Norm
     slots: Operand | None
-    """`(tokens,)`, for paged parts. A slot that is negative or past the cache is skipped."""
-    buffers: tuple[Buffer | None, ...]
-    """By slot."""
+    """`(tokens,)`, for paged parts, whose caches share their first two sizes.
+
+    A slot that is negative or past the cache is skipped.
+    """
+    buffers: tuple[Buffer, ...]
 
 
 Plan = RowPlan | HeadPlan
 
-
-class Writable(NamedTuple):
-    """The array in this slot may be written."""
-
-    slot: int
+Field = tuple[str, int | float]
+"""One parameter of a kernel: its `struct` code, which is q, i, d or f, and its value."""
 
 
-class Apart(NamedTuple):
-    """The other slot's address less this one's is `harmless`, or else not between the limits."""
+class HostCall(NamedTuple):
+    """Whenever `applies` is not 0, `start` only calls the C function `kernel(parameters)`."""
 
-    slot: int
-    other_slot: int
-    below: int
-    above: int
-    harmless: int
+    kernel: int
+    applies: int
 
 
-class Within(NamedTuple):
-    """Each entry of an index array, plus the offset if that counts, is in this closed range."""
+class DriverCall(NamedTuple):
+    """Whenever `context` is current, `start` only calls `cuLaunchKernel`.
 
-    indices: Operand
-    lowest: int
-    highest: int
-    adds_offset: bool
+    It passes `function`, the launch's six counts as the grid and block, and the parameters.
+    """
+
+    get_context: int
+    """The address of `cuCtxGetCurrent`."""
+    context: int
+    launch_kernel: int
+    """The address of `cuLaunchKernel`."""
+    function: int
+    refuse: Callable[[int], None]
+    """Raises the error for a status that is not 0."""
 
 
-Condition = Writable | Apart | Within
-"""What a backend must test before it repeats a call without the guards."""
+class Launch(NamedTuple):
+    """How to run a plan. For each call the fields are packed, each at a multiple of its size."""
 
-Launch = Callable[[Sequence[int], int, float, float, int], None]
-"""`launch(addresses, offset, eps, weight_offset, stream)`. An unused slot's address is 0."""
+    fields: Sequence[Field]
+    counts: Sequence[int]
+    start: Callable[[bytes, Sequence[int], int], None]
+    """`start(parameters, counts, stream)`, with plain ints, from any thread.
+
+    It keeps the kernel alive. Anything else that it needs of a call must be among the counts.
+    """
+    direct: HostCall | DriverCall | None = None
+    """What the compiled entry may do in place of `start`."""
 
 
 class Resident(Protocol):
@@ -195,10 +267,13 @@ class Backend(Protocol):
     """One place to run kernels: the CPU, one GPU, or the emulator."""
 
     def prepare(self, plan: Plan) -> Launch:
-        """Choose the kernel and its launch shape. The result may be called from any thread."""
+        """Choose the kernel, compile or load it, and lay out its parameters."""
 
     def upload(self, data: bytes, stream: int) -> Resident:
         """Copy constants to 16-byte aligned memory that kernels can read, and wait for the copy."""
 
-    def gradient_groups(self, units: int, width: int) -> int:
-        """How many partial weight gradients to keep for `units` rows or tokens: 1 to `units`."""
+    def gradient_shares(self, units: int, width: int) -> int:
+        """How many partial gradients to keep of a weight that `units` rows or tokens use.
+
+        From 1 to `units`, which is a count.
+        """

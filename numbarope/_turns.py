@@ -7,9 +7,45 @@ The phase is then as good at position 2³¹ as at position 1, with no float64 in
 import functools
 import struct
 from collections.abc import Iterable
+from typing import Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from numbarope._plan import Backend, Resident
+from numbarope._recent import remember
 
 # Enough bits of π to reduce the largest float64 and keep 64 bits of fraction.
 _PI_BITS = 1200
+MAX_UPLOADS = 1024
+
+
+class Upload(int):
+    """The address of frequencies in a backend's memory, where this keeps them."""
+
+    memory: Resident
+
+    def __new__(cls, memory: Resident) -> Self:
+        self = super().__new__(cls, memory.address)
+        self.memory = memory
+        return self
+
+
+_uploads: WeakKeyDictionary[Backend, dict[str, Upload]] = WeakKeyDictionary()
+
+
+def uploads_to(backend: Backend) -> dict[str, Upload]:
+    """By a Rotary's frequencies, which are float64 values in hexadecimal."""
+    return _uploads.setdefault(backend, {})
+
+
+def upload(frequencies: str, backend: Backend, stream: int) -> Upload:
+    """Where `backend` can read the frequencies. They are copied there at their first use."""
+    uploads = uploads_to(backend)
+    if found := uploads.get(frequencies):
+        return found
+    turns = pack_turns(np.frombuffer(bytes.fromhex(frequencies)))
+    return remember(uploads, frequencies, Upload(backend.upload(turns, stream)), MAX_UPLOADS)
 
 
 def pack_turns(inv_freq: Iterable[float]) -> bytes:

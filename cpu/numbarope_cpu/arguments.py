@@ -1,7 +1,6 @@
 """What a kernel receives, as named tuples of 8-byte fields, and their packing.
 
-A kernel takes the address of a `Call`, which is packed for each launch. The call points to a job,
-which is packed once for each plan.
+A kernel takes the address of a `Call`, which its job follows in memory.
 """
 
 import ctypes
@@ -10,11 +9,12 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from numbarope._plan import ITEMSIZE, HeadPlan, Operand, Part, Rotation, RowPlan
+from numbarope._counts import Real
+from numbarope._plan import ITEMSIZE, Field, HeadPlan, Operand, Part, Rotation, RowPlan
 
 WORD, CACHE_LINE = 8, 64
-ABSENT = -1
-"""The slot of an operand that a call does not have."""
+ABSENT = 0
+"""The address of an operand that a call does not have."""
 INT32, UINT32, INT64 = range(3)
 _INDEX_TYPES = {"int32": INT32, "uint32": UINT32, "int64": INT64}
 
@@ -41,9 +41,10 @@ ALONE = Team(0, 0, 0, 0)
 
 
 class Call(NamedTuple):
-    """The arrays' addresses follow it in memory, by slot."""
+    """What every kernel is told."""
 
     job: int
+    """Packed as 0. The kernel fills in the address that follows this record."""
     units: int
     """Rows or tokens, or in a backward kernel shares of them, one for each partial gradient."""
     chunk: int
@@ -65,8 +66,7 @@ class Strides(NamedTuple):
 class Array(NamedTuple):
     """An operand of up to four axes. Fewer are padded in front."""
 
-    slot: int
-    shift: int
+    address: int
     strides: Strides
     index_type: int
 
@@ -153,43 +153,42 @@ def size_of(record: Any) -> int:
     return struct.calcsize(format_of(record))
 
 
-def pack_row_job(plan: RowPlan) -> bytes:
+def row_job(plan: RowPlan) -> tuple[object, ...]:
     gradient = plan.gradient
     data = (plan.source, plan.target, plan.residual, gradient.upstream if gradient else plan.summed)
     *sizes, width = plan.source.shape
     axes = [
         Axis(size, *(operand.strides[axis] if operand else 0 for operand in data))
         for axis, size in enumerate(sizes)
-        if size > 1 or axis == len(sizes) - 1
     ]
     arrays = map(array_of, (*data, plan.weight, gradient.partials if gradient else None))
     rows, row_bytes = math.prod(sizes), width * ITEMSIZE[plan.source.dtype]
-    prefetches = row_bytes <= _ROOMY_ROW_BYTES or rows * row_bytes >= PAST_CACHE_BYTES
-    return pack(RowJob(rows, len(axes), prefetches, *arrays), *reversed(axes))
+    prefetches = (row_bytes <= _ROOMY_ROW_BYTES) | (rows * row_bytes >= PAST_CACHE_BYTES)
+    return RowJob(rows, len(axes), prefetches, *arrays), *reversed(axes)
 
 
-def pack_head_job(plan: HeadPlan) -> bytes:
+def head_job(plan: HeadPlan) -> tuple[object, ...]:
     batch, tokens, _, _ = plan.parts[0].source.shape
     q_weight, k_weight, *_ = [array_of(part.weight) for part in plan.parts] + [array_of(None)]
     angles = _angles(plan.rotation)
     job = HeadJob(batch, tokens, len(plan.parts), q_weight, k_weight, array_of(plan.slots), angles)
-    return pack(job, *map(_head_part, plan.parts), *_axis_of_each_pair(plan.rotation))
+    return job, *map(_head_part, plan.parts), *_axis_of_each_pair(plan.rotation)
 
 
 def _head_part(part: Part) -> HeadPart:
     _, tokens, heads, _ = part.source.shape
     _, token_stride, head_stride, _ = map(abs, part.source.strides)
-    upstream, partials = part.gradient or (None, None)
+    upstream, partials, _ = part.gradient or (None, None, None)
     return HeadPart(
         heads=heads,
         source=array_of(part.source),
         target=array_of(part.target),
         upstream=array_of(upstream),
         partials=array_of(partials),
-        copied=not (part.norm or part.turn),
+        copied=not (part.norm or part.rotate),
         block_size=part.target.shape[1] if part.paged else 0,
         # Follow the source through memory, unless that makes runs too short to fill a group.
-        along_tokens=not part.paged and tokens > 1 and (head_stride > token_stride or heads < 4),
+        along_tokens=not part.paged and (tokens > 1) & ((head_stride > token_stride) | (heads < 4)),
     )
 
 
@@ -222,17 +221,16 @@ def _axis_of_each_pair(rotation: Rotation | None) -> list[int]:
 
 def array_of(operand: Operand | None) -> Array:
     if operand is None:
-        return Array(ABSENT, 0, Strides(0, 0, 0, 0), 0)
+        return Array(ABSENT, Strides(0, 0, 0, 0), 0)
     strides = Strides(*(0, 0, 0, *operand.strides)[-4:])
-    return Array(operand.slot, operand.shift, strides, _INDEX_TYPES.get(operand.dtype, 0))
+    return Array(operand.address, strides, _INDEX_TYPES.get(operand.dtype, 0))
 
 
-def pack(*records: object) -> bytes:
-    fields = list(_flatten(records))
-    return struct.pack("".join("d" if type(field) is float else "q" for field in fields), *fields)
+def fields_of(*records: object) -> list[Field]:
+    return [("d" if isinstance(value, float | Real) else "q", value) for value in _flatten(records)]
 
 
-def _flatten(record: object) -> Iterator[object]:
+def _flatten(record: object) -> Iterator[Any]:
     if isinstance(record, tuple):
         for field in record:
             yield from _flatten(field)

@@ -15,13 +15,6 @@ from numbarope_cuda.shapes import divide_up
 INDEX_DTYPES = ("int32", "uint32", "int64")
 
 
-class Address(int):
-    """Stands for `addresses[slot] + shift`, which is only known at the launch."""
-
-    slot: int
-    shift: int
-
-
 class Small(int):
     """A flag or a bounded count. A GPU needs two instructions for most of what an int64 does."""
 
@@ -117,7 +110,7 @@ class HeadPart(NamedTuple):
     teams: int
     inner_axes: tuple[Divisor, Divisor]
     """Tokens in a batch, and teams in a token's crew."""
-    rounds: Small
+    rounds: int
     last_round: int
     """How many of a crew's teams still have a head in the last round."""
     norm: Small
@@ -158,7 +151,7 @@ def job_of(plan: Plan, multiprocessors: int) -> tuple[Job, Shape]:
 def _row_job(plan: RowPlan) -> tuple[RowJob, Shape]:
     *axes, width = plan.source.shape
     backward = plan.gradient is not None
-    upstream, partials = plan.gradient or (None, None)
+    upstream, partials, _ = plan.gradient or (None, None, None)
     team = shapes.row_shape(plan.source.dtype, width, backward=backward).team
     teams = shapes.teams_per_block(team, backward=backward)
     rows, rank = math.prod(axes), len(axes)
@@ -167,7 +160,7 @@ def _row_job(plan: RowPlan) -> tuple[RowJob, Shape]:
         inner_axes=tuple(map(divisor, axes[1:])),
         width=Small(width),
         blocks=partials.shape[0] if partials else divide_up(rows, teams),
-        norm=Norm(1 / width, Small(plan.round_before_weight)),
+        norm=Norm(1 / width, Small(plan.norm.round_before_weight)),
         source=_strided(plan.source, rank),
         target=_strided(plan.target, rank),
         residual=_strided(plan.residual, rank),
@@ -195,7 +188,7 @@ def _head_job(plan: HeadPlan, multiprocessors: int) -> tuple[HeadJob, Shape]:
     )
     job = HeadJob(
         channels=channels,
-        norm=Norm(1 / width, Small(plan.round_before_weight)),
+        norm=Norm(1 / width, Small(plan.norm.round_before_weight)),
         angles=_angles(plan.rotation or _NO_ROTATION),
         pages=_pages(plan),
         parts=(*parts, unused, unused)[:3],
@@ -216,7 +209,7 @@ def _channels(rotation: Rotation | None, width: int, lanes: int) -> tuple[Channe
 
 def _head_part(part: Part, first_block: int, teams_per_block: int, rounds: int) -> HeadPart:
     batch, tokens, heads, _ = part.source.shape
-    upstream, partials = part.gradient or (None, None)
+    upstream, partials, _ = part.gradient or (None, None, None)
     crew = divide_up(heads, rounds)
     teams, rounds = batch * tokens * crew, divide_up(heads, crew)
     return HeadPart(
@@ -224,10 +217,10 @@ def _head_part(part: Part, first_block: int, teams_per_block: int, rounds: int) 
         blocks=partials.shape[0] if partials else divide_up(teams, teams_per_block),
         teams=teams,
         inner_axes=(divisor(tokens), divisor(crew)),
-        rounds=Small(rounds),
+        rounds=rounds,
         last_round=heads - (rounds - 1) * crew,
         norm=Small(part.norm),
-        turn=Small(part.turn),
+        turn=Small(part.rotate),
         paged=Small(part.paged),
         source=_strided(part.source, 3),
         target=_strided(part.target, 3),
@@ -267,35 +260,30 @@ def _pages(plan: HeadPlan) -> Pages:
     caches = [part.target.shape[:2] for part in plan.parts if part.paged]
     blocks, block_size = caches[0] if caches else (0, 1)
     slots = plan.slots and plan.slots._replace(strides=(0, 0, *plan.slots.strides))
-    return Pages(_indices(slots), divisor(max(block_size, 1)), blocks * block_size)
+    return Pages(_indices(slots), divisor(max(int(block_size), 1)), blocks * block_size)
 
 
 def divisor(size: int) -> Divisor:
     """Granlund and Montgomery's rounded-up reciprocal. A GPU has no divide instruction."""
     shift = (size - 1).bit_length()
-    magic = 2 ** (63 + shift) // size + 1
-    return Divisor(size, magic - 2**64, shift)  # The same bits, as an int64.
-
-
-def _address(operand: Operand) -> Address:
-    address = Address()
-    address.slot, address.shift = operand.slot, operand.shift
-    return address
+    # 2**(63 + shift) // size + 1 as an int64, by long division, so that no step needs more bits.
+    high, rest = (1 << 31 + shift) // size, (1 << 31 + shift) % size
+    return Divisor(size, (high - 2**32) * 2**32 + (rest << 32) // size + 1, shift)
 
 
 def _line(operand: Operand | None) -> Line:
     if operand is None:
         return Line(0, 0, Small(False))
-    return Line(_address(operand), operand.strides[-1], Small(True))
+    return Line(operand.address, operand.strides[-1], Small(True))
 
 
 def _strided(operand: Operand | None, rank: int) -> Strided:
     if operand is None:
         return Strided(0, (0,) * rank, 0)
-    return Strided(_address(operand), operand.strides[:-1], operand.strides[-1])
+    return Strided(operand.address, operand.strides[:-1], operand.strides[-1])
 
 
 def _indices(operand: Operand | None) -> Indices:
     if operand is None:
         return Indices(0, (0, 0, 0), Small())
-    return Indices(_address(operand), operand.strides, Small(INDEX_DTYPES.index(operand.dtype)))
+    return Indices(operand.address, operand.strides, Small(INDEX_DTYPES.index(operand.dtype)))

@@ -6,6 +6,7 @@ from numbarope._plan import (
     ITEMSIZE,
     Gradient,
     HeadPlan,
+    Norm,
     Operand,
     Part,
     Plan,
@@ -15,15 +16,16 @@ from numbarope._plan import (
 )
 
 _TOKENS, _HEADS, _HEAD_DIM = 8192, 32, 128
+_NORM = Norm(1e-6, 0.0, round_before_weight=False)
 
 
 def rows(dtype: str, width: int, *, residual: bool = False, backward: bool = False) -> RowPlan:
-    data = _dense(dtype, 1, 1, _TOKENS, width)
+    data = _dense(dtype, _TOKENS, width)
     return RowPlan(
         source=data,
         target=data,
         weight=_dense(dtype, width),
-        round_before_weight=False,
+        norm=_NORM,
         residual=data if residual else None,
         summed=data if residual and not backward else None,
         gradient=_gradient(data) if backward else None,
@@ -60,8 +62,8 @@ def heads(
     )
     gradient = _gradient(data) if backward else None
     weight = _dense(dtype, _HEAD_DIM)
-    part = Part(data, data, norm=True, weight=weight, turn=True, paged=False, gradient=gradient)
-    return HeadPlan((part,), rotation, round_before_weight=False, slots=None, buffers=())
+    part = Part(data, data, norm=True, weight=weight, rotate=True, paged=False, gradient=gradient)
+    return HeadPlan((part,), rotation, _NORM, slots=None, buffers=())
 
 
 def _dense(dtype: str, *shape: int) -> Operand:
@@ -69,7 +71,7 @@ def _dense(dtype: str, *shape: int) -> Operand:
         math.prod(shape[axis + 1 :]) * ITEMSIZE[dtype] * (size > 1)
         for axis, size in enumerate(shape)
     )
-    return Operand(0, dtype, shape, tuple(strides))
+    return Operand("", dtype, shape, tuple(strides), address=256)
 
 
 def _gradient(data: Operand) -> Gradient:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 HOST = -1
 """The device number of host memory. GPUs have their CUDA ordinals."""
 
-Allocate = Callable[[int], tuple[Any, int]]
-"""`allocate(stream)` gives a new C-contiguous array and its address."""
+Allocate = Callable[[Sequence[int], int], tuple[Any, int]]
+"""`allocate(shape, stream)` gives a new C-contiguous array and its address."""
 
 
 class View(NamedTuple):
@@ -22,6 +22,13 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     """In bytes."""
     device: int
+
+
+def strides_in_use(view: View) -> tuple[int, ...]:
+    """Libraries give any number for a stride that is never taken. We make it 0."""
+    if not all(view.shape):
+        return (0,) * len(view.shape)
+    return tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True))
 
 
 class Kind(abc.ABC):
@@ -41,7 +48,7 @@ class Kind(abc.ABC):
         """Describe the argument `name`, or say why it can't be used."""
 
     @abc.abstractmethod
-    def allocator(self, shape: tuple[int, ...], dtype: str, device: int) -> Allocate:
+    def allocator(self, dtype: str, device: int) -> Allocate:
         """What makes results of this kind."""
 
     @abc.abstractmethod

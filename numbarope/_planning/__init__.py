@@ -1,5 +1,5 @@
-"""Checks of shapes, strides, dtypes and options, and the plans that follow from them.
+"""The checks of a call, and the plan that follows from them.
 
-A planner takes a call's arrays and options and returns a `Recipe`. It never looks at an address
-or an element, so its recipe serves every later call of the same form.
+A planner takes a call's `Arguments` and its options. What it reads of them is traced (see
+`_counts`), so that its checks and its plan serve every later call that takes the same branches.
 """

@@ -64,7 +64,7 @@ def test_norm_options_are_checked(op, error, message, changes):
 
 
 @pytest.mark.parametrize(("op", "name"), [pair for pair in ARRAY_ARGUMENTS if "weight" in pair[1]])
-@pytest.mark.parametrize("shape", [(127,), (1,), (), (1, 128), (4, 128)])
+@pytest.mark.parametrize("shape", [(127,), (1,), (), (1, 128), (5, 128)])
 def test_a_weight_has_one_entry_for_each_channel(op, name, shape):
     assert_refused(op, ValueError, f"{name} is {shape}; expected (128,)", {name: zeros(*shape)})
 

@@ -103,7 +103,7 @@ def test_the_residual_is_checked(error, message, changes):
         dict(v_cache=zeros(2, 3, 1, 128)),
     ),
     (ValueError, "k_cache is (8, 128)", dict(k_cache=zeros(8, 128), v_cache=zeros(8, 128))),
-    (TypeError, "v_cache has dtype float16", dict(v_cache=zeros(2, 4, 1, 128, dtype="f2"))),
+    (TypeError, "v_cache has dtype int8", dict(v_cache=zeros(2, 4, 1, 128, dtype="i1"))),
     (TypeError, "k_cache is…None", dict(k_cache=None)),
     (ValueError, "v_cache is read-only", lambda v_cache, **_: dict(v_cache=read_only(v_cache))),
     (ValueError, "v_cache overlaps k_cache", lambda k_cache, **_: dict(v_cache=k_cache)),

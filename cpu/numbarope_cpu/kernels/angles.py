@@ -35,11 +35,11 @@ def angles_of(tables: tuple[Format, Format] | None, tiling: Tiling) -> Compiled:
         sin: Any,
     ) -> None:
         axis_of_pair = integers(pair_axes, 0, WORD, False)
-        if angles.offsets.slot != ABSENT:
+        if angles.offsets.address != ABSENT:
             offset += read_index(addresses, angles.offsets, 0, 0, batch)
         for axis in range(angles.axes):
             position = token
-            if angles.positions.slot != ABSENT:
+            if angles.positions.address != ABSENT:
                 position = read_index(addresses, angles.positions, axis, batch, token)
             for pair in range(0, pairs, lanes):
                 c, s = cos_sin(addresses, angles, axis, batch, offset + position, pair)

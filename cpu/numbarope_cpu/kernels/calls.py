@@ -28,7 +28,8 @@ def kernel_of(work: Compiled) -> Kernel:
     """
 
     def kernel(address: int) -> None:
-        call = _read_call(address)
+        _, units, chunk, team, streaming, offset, eps, weight_offset = _read_call(address)
+        call = Call(address + _CALL_SIZE, units, chunk, team, streaming, offset, eps, weight_offset)
         first, last = _begin(call)
         while first < last:
             work(call, address + _CALL_SIZE, first, last)
@@ -80,8 +81,7 @@ def least(a: int, b: int) -> int:
 def locate(addresses: int, array: Array, outer: int, middle: int, inner: int) -> int:
     """The address of a row of `array`."""
     strides = array.strides
-    first: int = read_int64(addresses + WORD * array.slot) + array.shift
-    return first + outer * strides.outer + middle * strides.middle + inner * strides.inner
+    return array.address + outer * strides.outer + middle * strides.middle + inner * strides.inner
 
 
 @njit

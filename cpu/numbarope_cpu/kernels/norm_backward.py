@@ -65,7 +65,9 @@ def partials_of(variant: Variant) -> tuple[Compiled, Compiled]:
 
     @njit
     def partial_at(addresses: int, partials: Array, share: int) -> Any:
-        return rows(locate(addresses, partials, 0, 0, share), 0, 0, False), partials.slot != ABSENT
+        return rows(
+            locate(addresses, partials, 0, 0, share), 0, 0, False
+        ), partials.address != ABSENT
 
     @njit
     def clear(partial: Any) -> None:

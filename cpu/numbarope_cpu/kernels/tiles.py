@@ -138,7 +138,7 @@ def _gain_of(stored: Format, tiling: Tiling) -> Compiled:
     def fill_gain(addresses: int, array: Array, weight_offset: float, gain: Any) -> None:
         weight = weight_rows(locate(addresses, array, 0, 0, 0), 0, array.strides.step, False)
         for column in range(0, width, lanes):
-            if array.slot == ABSENT:
+            if array.address == ABSENT:
                 gain[0, column] = 1.0
             else:
                 gain[0, column] = weight[0, column] + weight_offset

@@ -3,6 +3,7 @@
  * The bindings find all functions through cuGetProcAddress_v2. Every parameter that matters here is
  * an integer or a pointer, so one signature of eleven words (cuLaunchKernel's) serves them all.
  */
+#include <string.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -55,7 +56,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, word fla
         PyGILState_Release(state);
         if (!find) return NOT_FOUND;
     }
-    *function = entries[find(name)];
+    *function = strcmp(name, "cuGetProcAddress") ? entries[find(name)] : cuGetProcAddress_v2;
     if (status) *status = SUCCESS;
     return SUCCESS;
 }

@@ -1,0 +1,80 @@
+"""The way in: refuse whatever torch would lose sight of, and deliver results to `out`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numbarope import _torch_names as names
+from numbarope._calls import CALLS
+from numbarope._torch.gradients import BACKWARD, apply
+
+
+def call(options: tuple[Any, ...], arguments: tuple[Any, ...], stream: Any) -> Sequence[Any]:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise NotImplementedError("torch.jit.trace can't record numbarope's ops. Use torch.export.")
+    if names.inside_transform() or names.in_forward_ad():
+        raise NotImplementedError(
+            "numbarope's ops don't support forward-mode AD, vmap or other torch.func transforms. "
+            "Use backward() or torch.autograd.grad."
+        )
+    if stream is not None:
+        raise ValueError(
+            "stream was given, but autograd and torch.compile follow only torch's current stream. "
+            "Call inside `with torch.cuda.stream(stream):` instead."
+        )
+    op = options[0]
+    known = CALLS[op].inputs
+    inputs, outs = arguments[: len(known)], arguments[len(known) :]
+    if op not in BACKWARD and _needs_gradient(inputs):
+        raise ValueError(
+            "An input requires grad, but a quantised result can't be differentiated. "
+            f"Call {op} under torch.no_grad(), or train with {op.removesuffix('_quant')}."
+            if op.endswith("_quant")
+            else "An input requires grad, but a write to the cache can't be differentiated. "
+            "Call qkv_rope_to_cache under torch.no_grad(), or train with rms_norm_rope_qk."
+        )
+    if "cos" in known and _needs_gradient(inputs[known.index("cos") :]):
+        raise ValueError(
+            "The cos or sin table requires grad, but tables get no gradient. "
+            "Pass cos.detach() and sin.detach() to Rotary.from_tables."
+        )
+    for out in outs:
+        if out is not None:
+            return _call_with_outs(options, inputs, outs)
+    return apply(options, inputs)
+
+
+def _call_with_outs(
+    options: tuple[Any, ...], inputs: tuple[Any, ...], outs: tuple[Any, ...]
+) -> Sequence[Any]:
+    """In a graph, `out` is a copy into the caller's tensor, which every compiler understands."""
+    if _needs_gradient((*inputs, *outs)):
+        raise ValueError(
+            "out was given and an argument requires grad, but a write through out can't be "
+            "differentiated. Leave out unset, or call under torch.no_grad()."
+        )
+    pairs = list(zip(apply(options, inputs), outs, strict=True))
+    for result, out in pairs:
+        if out is not None:
+            _check_out(result, out)
+    return [result if out is None else out.copy_(result) for result, out in pairs]
+
+
+def _needs_gradient(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(each, Tensor) and each.requires_grad for each in arguments
+    )
+
+
+def _check_out(result: Tensor, out: Any) -> None:
+    """`copy_` would convert, move and broadcast without a word."""
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out is a {type(out).__name__}; expected a torch tensor.")
+    if out.dtype != result.dtype or out.device != result.device:
+        raise TypeError(
+            f"out is {out.dtype} on {out.device}; expected {result.dtype} on {result.device}."
+        )
+    if out.shape != result.shape:
+        raise ValueError(f"out is {tuple(out.shape)}; expected {tuple(result.shape)}.")

@@ -14,7 +14,7 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The cap on CPU threads: at first `NUMBAROPE_NUM_THREADS`, or the cores that we may use."""
+    """The cap on CPU threads: until it is set, `NUMBAROPE_NUM_THREADS` or the usable cores."""
     from numbarope_cpu import threads
 
     return threads.limit()

@@ -24,32 +24,13 @@ PAST_CACHE_BYTES = 1 << 24
 _ROOMY_ROW_BYTES = 8192
 
 
-class Team(NamedTuple):
-    """How the threads of one call find each other."""
-
-    progress: int
-    """The address of two counters, of units claimed and done."""
-    calls_begun: int
-    """The address of the process's count of shared calls, which lingering workers watch."""
-    number: int
-    """That count, once this call has begun."""
-    leads: int
-    """Whether this thread is the caller, which stays until all units are done."""
-
-
-ALONE = Team(0, 0, 0, 0)
-
-
 class Call(NamedTuple):
-    """What every kernel is told."""
+    """What every kernel is told. It starts as a `crew.Work` does."""
 
     job: int
-    """Packed as 0. The kernel fills in the address that follows this record."""
+    """Packed as no crew. The kernel then fills in the address that follows this record."""
     units: int
     """Rows or tokens, or in a backward kernel shares of them, one for each partial gradient."""
-    chunk: int
-    """How many units a thread claims at once."""
-    team: Team
     streaming: int
     offset: int
     eps: float

@@ -1,24 +1,37 @@
-"""The library's own worker threads, which join a caller's kernel and claim chunks of it.
+"""Runs a large call on several threads: torch's if it has some, and otherwise the library's own.
 
 Numba's parallel layers are not used: they can kill a forked child, abort under concurrent callers,
 and change the thread count of other libraries.
 """
 
+import contextlib
 import ctypes
+import functools
 import os
 import queue
+import struct
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from numbarope_cpu.arguments import ALONE, Team
+from numbarope_cpu import cores, openmp
+from numbarope_cpu.crew import BORROWED, CALLER, WORKER, Crew
+
+if TYPE_CHECKING:
+    from numbarope_cpu.compiler import Code
 
 _VARIABLE = "NUMBAROPE_NUM_THREADS"
 # A thread needs this much output to be worth handing work to, and much more if it must be woken.
 _AWAKE_BYTES, _ASLEEP_BYTES = 1 << 19, 1 << 22
 MIN_SHARED_BYTES = 2 * _AWAKE_BYTES
+# Threads claim this much output at once: little enough that they finish together.
+_CHUNK_BYTES = 1 << 17
 # Workers linger in a kernel for about this long, in case another call follows at once.
 _LINGER_SECONDS = 30e-6
+
+_WORD = struct.Struct("q")
+_Counters, _Record = ctypes.c_int64 * 3, ctypes.c_int64 * len(Crew._fields)
 
 _limit = 0
 _tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -28,10 +41,7 @@ _last_end = 0.0
 
 
 def limit() -> int:
-    global _limit
-    if not _limit:
-        _limit = _default_limit()
-    return _limit
+    return _chosen_limit() or cores.count(cores.allowed())
 
 
 def set_limit(count: int) -> None:
@@ -39,38 +49,65 @@ def set_limit(count: int) -> None:
     _limit = count
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def share(kernel: "Code", parameters: bytes, units: int, size: int) -> None:
+    """Run a kernel with `size` bytes of output on as many threads as pay, this one among them.
 
-
-def share(bind: Callable[[Team], Callable[[], object]], size: int, most: int) -> None:
-    """Run a kernel with `size` bytes of output on up to `most` threads, this one among them.
-
-    `bind(team)` gives one thread's call of the kernel.
+    Its parameters start with a `Work` that has no crew.
     """
     global _last_end
-    awake = time.perf_counter() - _last_end < _LINGER_SECONDS
-    helpers = min(limit(), most, size // (_AWAKE_BYTES if awake else _ASLEEP_BYTES)) - 1
-    if helpers < 1:
-        bind(ALONE)()
+    if _chosen_limit() == 1:
+        kernel.run(parameters)
+        return
+    allowed = cores.allowed()
+    usable = cores.count(allowed)
+    wanted = min(_chosen_limit() or usable, usable, units, size // _AWAKE_BYTES)
+    chunk = max(1, units * _CHUNK_BYTES // size)
+    runtime = openmp.loaded()
+    pool_size = runtime.pool_size() if runtime else 1
+    # torch takes one thread of each physical core, which may be half of those that we count.
+    if runtime and wanted > 1 and max(2, wanted // 2) <= pool_size <= usable:
+        shared = _SharedCall(parameters, chunk, seats=wanted)
+        runtime.run(kernel.address, shared.parameters_for(BORROWED), pool_size, size)
+        return
+    if time.perf_counter() - _last_end > _LINGER_SECONDS:
+        wanted = min(wanted, size // _ASLEEP_BYTES)
+    if wanted > 1:
+        _run_with_workers(kernel, _SharedCall(parameters, chunk), wanted - 1, allowed)
     else:
-        progress = (ctypes.c_int64 * 2)()
-        counters = ctypes.addressof(progress), ctypes.addressof(_calls_begun)
-        lead = bind(Team(*counters, number=_calls_begun.value + 1, leads=True))
-        follow = bind(Team(*counters, number=_calls_begun.value + 1, leads=False))
-
-        def assist(keep_alive: object = (progress, _calls_begun)) -> None:
-            """A worker that comes after the call has returned touches only the counters."""
-            follow()
-
-        try:
-            _offer(assist, helpers)
-        finally:
-            # Even on an interrupt, the arrays must outlive the workers' writes.
-            lead()
+        kernel.run(parameters)
     _last_end = time.perf_counter()
+
+
+class _SharedCall:
+    """The memory through which one call's threads share its units."""
+
+    def __init__(self, parameters: bytes, chunk: int, seats: int = 0) -> None:
+        self._rest, self._counters = parameters[_WORD.size :], _Counters(0, 0, seats)
+        first = ctypes.addressof(self._counters)
+        counters = first, first + _WORD.size, first + 2 * _WORD.size
+        self._crew = chunk, *counters, ctypes.addressof(_calls_begun), _calls_begun.value + 1
+        # A late worker may outlive this module.
+        self._kept_alive: list[object] = [_calls_begun]
+
+    def parameters_for(self, role: int) -> bytes:
+        crew = _Record(role, *self._crew)
+        self._kept_alive.append(crew)
+        return _WORD.pack(ctypes.addressof(crew)) + self._rest
+
+
+def _run_with_workers(kernel: "Code", shared: _SharedCall, helpers: int, allowed: set[int]) -> None:
+    for_caller, for_workers = shared.parameters_for(CALLER), shared.parameters_for(WORKER)
+
+    def assist(kept_alive: object = shared) -> None:
+        """A worker that comes after the call has returned touches only the counters."""
+        _move_to(allowed)
+        kernel.run(for_workers)
+
+    try:
+        _offer(assist, helpers)
+    finally:
+        # Even on an interrupt, the arrays must outlive the workers' writes.
+        kernel.run(for_caller)
 
 
 def _offer(task: Callable[[], object], helpers: int) -> None:
@@ -91,13 +128,24 @@ def _serve() -> None:
         _tasks.get()()
 
 
-def _default_limit() -> int:
+def _move_to(allowed: set[int]) -> None:
+    """A worker has the cores of the thread that started it, as they were then."""
+    if hasattr(os, "sched_setaffinity") and os.sched_getaffinity(0) != allowed:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, allowed)
+
+
+def _chosen_limit() -> int:
+    """0 if nobody chose one."""
+    return _limit or _limit_from_environment()
+
+
+@functools.cache
+def _limit_from_environment() -> int:
     setting = os.environ.get(_VARIABLE, "").strip()
-    if not setting:
-        return usable_cores()
-    if not setting.isdecimal() or not int(setting):
+    if setting and not (setting.isdecimal() and int(setting)):
         raise ValueError(f"{_VARIABLE} is {setting!r}; expected a whole number, 1 or more.")
-    return int(setting)
+    return int(setting or 0)
 
 
 def _forget_workers() -> None:

@@ -61,8 +61,10 @@ class Host:
         return run
 
     def copies(self, traffic: int) -> list[Timer]:
-        """Handing work to threads costs more than a small copy, so one thread races them too."""
-        source, target = _half_a_page_apart(traffic // 2)
+        """The system's copy on one thread and on all, and one with streaming stores."""
+        from numbarope._bench.streaming_copy import LINE, streaming_copy
+
+        source, target = _half_a_page_apart(-(-traffic // 2 // LINE) * LINE)
         first, *others = zip(
             np.array_split(target, self._threads),
             np.array_split(source, self._threads),
@@ -77,7 +79,8 @@ class Host:
 
         # A memoryview's copy is memcpy with the least Python around it, but it holds the GIL.
         whole = functools.partial(target.data.__setitem__, slice(None), source.data)
-        calls: list[Call] = [whole, copy_in_parts] if others else [whole]
+        calls: list[Call] = [whole, streaming_copy(target, source)]
+        calls += [copy_in_parts] if others else []
         return [self.timer([call], contextlib.nullcontext) for call in calls]
 
 

@@ -1,4 +1,4 @@
-"""Runs a function of `support.scenarios` in a new interpreter, with warnings as errors."""
+"""Runs a function from `support` in a new interpreter, with warnings as errors."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ def start(scenario, *arguments, first_on_path=(), cwd=None, **variables):
     """`variables` are added to the environment, or removed from it if None."""
     path = [*first_on_path, _TESTS, *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = os.environ | dict(PYTHONPATH=os.pathsep.join(map(str, path))) | variables
-    program = f"from support import scenarios; scenarios.{scenario.__name__}(*{arguments!r})"
+    program = f"from {scenario.__module__} import {scenario.__name__} as f; f(*{arguments!r})"
     return subprocess.Popen(
         [sys.executable, "-P", "-W", "error", "-c", program],
         env={name: str(value) for name, value in variables.items() if value is not None},

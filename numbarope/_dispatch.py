@@ -4,13 +4,14 @@ Every error comes from here. A call that no remembered recipe accepts is planned
 planner names what is wrong with it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from numbarope._arrays import INSPECTORS, kind_of, view_of
 from numbarope._arrays.kind import HOST, View
-from numbarope._arrays.streams import handle_of
+from numbarope._arrays.streams import handle_of, in_step, streams_of
 from numbarope._backends import this_thread
 from numbarope._calls import CALLS
 from numbarope._planning.arguments import NUMBERS
@@ -88,7 +89,7 @@ def _carry_out(
         if not kind.is_writable(arguments[position]):
             name = recipe.call.names[position]
             raise ValueError(f"{name} is read-only; expected an array that can be written.")
-    stream = _stream_of(recipe, arguments, stream)
+    stream, *others = _streams_of(recipe, arguments, stream)
     if recipe.frequencies is not None:
         # Held until the kernel is done with it, or on a GPU for good.
         values[recipe.frequencies] = upload(arguments[recipe.frequencies], recipe.backend, stream)
@@ -96,24 +97,26 @@ def _carry_out(
         arguments[position], values[position] = allocate(shape_in(sized), stream)
     registers = recipe.placed(sized, arguments, values)
     if recipe.launch:
-        recipe.launch.start(recipe.block.packed(registers), recipe.counts_in(registers), stream)
+        with in_step(stream, others, recipe.device) if others else _ALONE:
+            recipe.launch.start(recipe.block.packed(registers), recipe.counts_in(registers), stream)
     for position, kind in recipe.written:
         kind.mark_written(arguments[position])
     return arguments[len(recipe.call.inputs) :]
 
 
-def _stream_of(recipe: Recipe, arguments: Sequence[Any], stream: Any) -> int:
+def _streams_of(recipe: Recipe, arguments: Sequence[Any], stream: Any) -> Sequence[int]:
+    """The call's stream, and then any others that its arrays name."""
     if stream is None:
         if recipe.device == HOST:
-            return 0
-        arrays = [each for each in arguments if type(each) not in _PLAIN]
-        return recipe.kind.current_stream(arrays, recipe.device)
+            return (0,)
+        return streams_of([(arguments[at], kind) for at, kind in recipe.kinds], recipe.device)
     handle = handle_of(stream)
     if recipe.device == HOST and recipe.stand_in is None:
         raise ValueError("stream was given with host arrays; expected None, or arrays on a GPU.")
-    return handle
+    return (handle,)
 
 
+_ALONE = contextlib.nullcontext()
 _PLAIN = frozenset((type(None), float, int, str))
 
 

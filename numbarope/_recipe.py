@@ -44,6 +44,12 @@ class Recipe:
         computes_angles = isinstance(plan, HeadPlan) and plan.rotation and plan.rotation.turns
         self.frequencies = position("frequencies") if computes_angles else None
         """Where the frequencies are among the arguments, if the kernel reads them."""
+        self.kinds = [
+            (position(name), kind_of(name, argument))
+            for name, argument in zip(call.names, arguments, strict=True)
+            if not isinstance(argument, float | int | str | None)
+        ]
+        """Of the arrays among the arguments."""
         self.written = [
             (position(name), kind_of(name, args.given(name))) for name, *_ in args.written
         ]

@@ -34,6 +34,9 @@ def strides_in_use(view: View) -> tuple[int, ...]:
 class Kind(abc.ABC):
     """One library's arrays."""
 
+    default_stream: int | None = None
+    """Where the library queues work on an array that names no stream."""
+
     @abc.abstractmethod
     def inspect(self, array: Any) -> tuple[Hashable, int]:
         """The array's form and its address. This runs on every call, so it must be quick.
@@ -69,12 +72,8 @@ class Kind(abc.ABC):
     def mark_written(self, array: Any) -> None:  # noqa: B027 (most libraries needn't know)
         """Tell the library that a kernel wrote to the caller's array."""
 
-    def current_stream(self, arrays: Sequence[Any], device: int) -> int:
-        """The handle of the CUDA stream for a call whose first array is of this kind."""
-        return 0
-
-    def named_stream(self, array: Any) -> int | None:
-        """The array's own stream, in libraries that have no current one."""
+    def named_stream(self, array: Any, device: int) -> int | None:
+        """The handle of the CUDA stream that orders work on the array, if there is one."""
         return None
 
 

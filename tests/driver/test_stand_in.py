@@ -54,7 +54,8 @@ def test_cupy_tests_pass(run):
 
 
 def test_gpu_tests_pass_on_numba_arrays_and_tensors(run):
-    files = "tests/gpu/test_streams.py", "tests/gpu/test_large.py::test_rows_far_apart"
+    names = "test_streams.py", "test_ordering.py", "test_large.py::test_rows_far_apart"
+    files = [f"tests/gpu/{name}" for name in names]
     assert "skipped" not in run(*PYTEST, "-k", "not cupy", *files).stdout
 
 

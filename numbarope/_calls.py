@@ -15,10 +15,12 @@ NORM = ("eps", "weight_offset")
 ANGLES = ("cos", "sin", "frequencies", "max_positions", "limit_hint")
 """What a Rotary adds to a call's arguments."""
 PLACE = ("positions", "offset", *ANGLES)
+CACHES = ("k_cache", "v_cache")
+"""The inputs that a call writes to."""
 
 _ONE, _TWO, _THREE = ("out",), ("out[0]", "out[1]"), ("out[0]", "out[1]", "out[2]")
 _QK = ("q", "k", "q_weight", "k_weight")
-_PAGES, _SCALES = ("k_cache", "v_cache", "slot_mapping"), ("k_scale", "v_scale")
+_PAGES, _SCALES = (*CACHES, "slot_mapping"), ("k_scale", "v_scale")
 _CACHE = (*_PAGES, "q_weight", "k_weight", "v_weight", *_SCALES, *NORM, "positions", *ANGLES)
 
 

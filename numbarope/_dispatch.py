@@ -9,11 +9,11 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from numbarope._arrays import INSPECTORS, kind_of, view_of
+from numbarope._arrays import INSPECTORS, NEVER_FOREIGN, foreign, is_foreign, kind_of, view_of
 from numbarope._arrays.kind import HOST, View
 from numbarope._arrays.streams import handle_of, in_step, streams_of
 from numbarope._backends import this_thread
-from numbarope._calls import CALLS
+from numbarope._calls import CACHES, CALLS
 from numbarope._planning.arguments import NUMBERS
 from numbarope._recent import remember
 from numbarope._recipe import Recipe
@@ -34,6 +34,8 @@ def run(options: tuple[Any, ...], given: Sequence[Any], stream: Any = None) -> S
     arguments = list(given)
     for position, name, convert in _conversions(options[0]):
         arguments[position] = convert(name, arguments[position])
+    if not NEVER_FOREIGN.issuperset(map(type, arguments)) and any(map(is_foreign, arguments)):
+        return _run_on_views(options, arguments, stream)
     for recipe, sized, values in _candidates(options, arguments):
         try:
             return _carry_out(recipe, sized, list(arguments), values, stream)
@@ -46,6 +48,19 @@ def forget() -> None:
     """Plan every call afresh, as after a change to a backend's thresholds."""
     _recipes.clear()
     _shapes.clear()
+
+
+def _run_on_views(options: tuple[Any, ...], arguments: list[Any], stream: Any) -> Sequence[Any]:
+    """Run a call that has arrays of other libraries on NumPy's views of them."""
+    call, views = CALLS[options[0]], []
+    for name, each in zip(call.names, arguments, strict=True):
+        view = foreign.writable if name in (*call.results, *CACHES) else foreign.readable
+        views.append(view(name, each) if is_foreign(each) else each)
+    first, outs = arguments[0], arguments[len(call.inputs) :]
+    return [
+        out if out is not None else foreign.like(first, new) if is_foreign(first) else new
+        for new, out in zip(run(options, views, stream), outs, strict=True)
+    ]
 
 
 def _candidates(

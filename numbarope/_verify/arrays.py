@@ -13,13 +13,15 @@ Array = NDArray[Any]
 
 
 def as_numpy(array: Any) -> Array:
-    """A NumPy, torch, CuPy or Numba array on the host, in its own dtype. It may be a view."""
+    """An array of any kind on the host, in its own dtype. It may be a view."""
     if hasattr(array, "detach"):
         return to_numpy(array.detach().cpu().resolve_conj().resolve_neg())
     if hasattr(array, "copy_to_host"):
         return np.asarray(array.copy_to_host())
     if type(array).__module__.startswith("cupy"):
         return np.asarray(array.get())
+    if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+        return to_numpy(array)
     return np.asarray(array)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbarope._arrays import to_numpy
+from numbarope._arrays import to_numpy, to_writable
 from numbarope._rotary import Rotary
 from numbarope.reference._heads import rotate
 from numbarope.reference._numbers import Exact, as_arithmetic, exact, stored
@@ -53,9 +53,9 @@ def qkv_rope_to_cache(
         return heads if rotary is None else rotate(heads, q, rotary, "shd", positions)
 
     result = rotated(normalized(q, norm, q_weight))
-    writes = [(to_numpy(k_cache), rotated(normalized(k, norm, k_weight)), k_scale)]
+    writes = [(to_writable("k_cache", k_cache), rotated(normalized(k, norm, k_weight)), k_scale)]
     if v is not None:
-        writes.append((to_numpy(v_cache), normalized(v, v_norm, v_weight), v_scale))
+        writes.append((to_writable("v_cache", v_cache), normalized(v, v_norm, v_weight), v_scale))
     for cache, heads, scale in writes:
         rows = stored(heads / head_scales(scale, like=q), like=cache)
         for token, slot in enumerate(slots):

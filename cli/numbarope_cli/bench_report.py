@@ -47,9 +47,9 @@ class Report:
     def end(self, results: Sequence[Result], *, interrupted: bool) -> None:
         plain = [result for result in results if not result.baseline]
         if plain and (self._brief or len(plain) > 1):
-            self._show("", self._summary(plain, OURS))
+            self._show("", *self._summary(plain, OURS))
             if on_tensors := [result for result in plain if result.samples(TENSORS)]:
-                self._show("", Text("On torch tensors", "bold"), self._summary(on_tensors, TENSORS))
+                self._show("", *self._summary(on_tensors, TENSORS))
         for baseline in dict.fromkeys(result.baseline for result in results if result.baseline):
             self._show("", *_against([each for each in results if each.baseline == baseline]))
         if self._brief:
@@ -95,31 +95,33 @@ class Report:
             if outcome.status not in ("ok", "absent"):
                 yield _trouble(outcome)
 
-    def _summary(self, results: Sequence[Result], name: str) -> Table:
+    def _summary(self, results: Sequence[Result], name: str) -> Iterator[RenderableType]:
         raced = any(result.fastest_peer for result in results)
         fused = name == OURS and any(result.samples(UNFUSED) for result in results)
         by_case = len({result.workload.case for result in results}) > 1
-        # In 80 columns, the case's name and the unfused calls each leave room for less.
+        # In 80 columns there is room for the case's name or for the peer's, but not for both.
         names_peer = raced and not by_case
-        bar_scale = 0 if raced or (by_case and fused) else 12
-        table = _table(
-            *(["case"] if by_case else []),
-            *_workload_columns(),
-            "share of\na copy" if bar_scale else "of a\ncopy",
-            *(["over\nunfused"] if fused else []),
-            *(["speed-up over the\nfastest peer" if names_peer else "over\npeers"] * raced),
-            gap=1 if by_case and raced else 2,
-        )
+        bar_scale = 0 if raced or fused else 12
+        others = {
+            "copy": "a copy",
+            **({"unfused": "our unfused calls"} if fused else {}),
+            **({"fastest peer" if names_peer else "peers": "the fastest peer"} if raced else {}),
+        }
+        subject = "Speed-up" if name == OURS else "On torch tensors, speed-up"
+        yield Text(f"{subject} over {', '.join(others.values())}", "bold")
+        table = _table(*["case"] * by_case, *_workload_columns(), *(f" {each}" for each in others))
         for result in results:
-            row: list[RenderableType] = [one_line(result.workload.case)] if by_case else []
-            row += _workload_cells(result, name)
-            row.append(self._bar(result, name, bar_scale, most=1) if result.passed else "")
+            ratios = [self._bar(result, name, bar_scale, most=1)]
             if fused:
-                row.append(_factor(result.speed(name, over=UNFUSED)))
+                ratios.append(_factor(result.speed(name, over=UNFUSED)))
             if peer := result.fastest_peer:
-                row.append(_factor(result.speed(name, over=peer), f" {peer}" * names_peer))
-            table.add_row(*row)
-        return table
+                ratios.append(_factor(result.speed(name, over=peer), f" {peer}" * names_peer))
+            table.add_row(
+                *[one_line(result.workload.case)] * by_case,
+                *_workload_cells(result, name),
+                *(Text(" ") + ratio for ratio in ratios if result.passed),
+            )
+        yield table
 
     def _bar(self, result: Result, name: str, scale: float, most: float = float("inf")) -> Text:
         share = result.speed(name, over=COPY) or 0
@@ -136,7 +138,7 @@ def _against(results: Sequence[Result]) -> Iterator[RenderableType]:
     table = _table(
         *_workload_columns(),
         Column("baseline", justify="right"),
-        Column("time over it", justify="right"),
+        Column("time ratio", justify="right"),
         gap=2,
     )
     for result in results:

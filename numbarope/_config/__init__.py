@@ -1,15 +1,18 @@
 """Reads a Hugging Face model config the way the model does, without torch or transformers.
 
-`files` loads the mapping, `entries` checks its values, `families` holds what the file leaves
-unsaid and `layers` picks the keys that apply to one layer type. `rotation` and `model` read them,
-with the help of `heads` and `rope_types`, and `scaling` holds the formulas.
+`reading` takes the steps in order. `files` loads the mapping, `text_model` finds the text model in
+it, `layers` picks the keys that apply to one layer, and `rotation` reads them, with the help of
+`heads`, `axes`, `rope_types` and the formulas in `scaling`. `entries` checks each value and notes
+that it was asked for, so that `unread` can name the keys that were not.
+
+What a file leaves unsaid is in `table`, with one row for each family, and in `traits`.
 """
 
 from numbarope._config.entries import ConfigWarning, Source
 from numbarope._config.files import ConfigLike
-from numbarope._config.layers import layer_types
 from numbarope._config.model import Model, norm_options, read_model
-from numbarope._config.rotation import Rotation, read_rotation
+from numbarope._config.reading import layer_types, read_rotation
+from numbarope._config.rotation import Rotation
 from numbarope._config.summary import describe_config
 
 __all__ = [

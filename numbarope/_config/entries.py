@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +16,8 @@ import numpy as np
 T = TypeVar("T")
 
 MAX_COUNT = 2**53  # Every whole number up to here is exact in float64.
+MAX_KEYS = 100_000
+MAX_ITEMS = 4096
 
 
 class ConfigError(ValueError):
@@ -46,6 +50,12 @@ class Entry:
 
     value: object
     origin: str
+    asked: set[str] = field(default_factory=set, compare=False, repr=False)
+    """The origins of the keys that were asked for, shared by all entries of one config."""
+
+    def is_any(self, *values: object) -> bool:
+        own = _plain(self.value)
+        return any(own == _plain(value) for value in values)
 
     def refuse(self, expected: str) -> ConfigError:
         return ConfigError(f"{self.origin} is {reprlib.repr(self.value)}, but must be {expected}.")
@@ -85,16 +95,38 @@ class Entry:
             raise self.refuse("a string")
         return self.value
 
-    def items(self) -> list[Entry]:
+    def sequence(self) -> Sequence[object]:
         values = self.value.tolist() if isinstance(self.value, np.ndarray) else self.value
         if not isinstance(values, list | tuple):
             raise self.refuse("a list")
-        return [Entry(value, f"{self.origin}[{index}]") for index, value in enumerate(values)]
+        if len(values) > MAX_ITEMS:
+            raise self.refuse(f"a list of at most {MAX_ITEMS} entries")
+        return values
+
+    def item(self, index: int) -> Entry:
+        if index >= len(values := self.sequence()):
+            raise self.refuse(f"a list with an entry for layer {index}")
+        return Entry(values[index], f"{self.origin}[{index}]", self.asked)
+
+    def items(self) -> list[Entry]:
+        return [Entry(value, f"{self.origin}[{n}]") for n, value in enumerate(self.sequence())]
+
+    def holds(self, index: int) -> bool:
+        if not all(isinstance(value, Real) for value in self.sequence()):
+            raise self.refuse("a list of layers' indices")
+        return index in self.sequence()
 
     def section(self) -> Section:
         if not isinstance(self.value, Mapping):
             raise self.refuse("an object or null")
-        return Section.of(self.value, f"{self.origin}.{{}}")
+        return Section.of(self.value, f"{self.origin}.{{}}", self.asked)
+
+
+def _plain(value: object) -> object:
+    """`value` in a form that `==` compares as JSON would be."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
 
 
 @dataclass(frozen=True)
@@ -105,26 +137,39 @@ class Section:
     nulls: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, values: Mapping[Any, object], origin: str = "{}") -> Section:
+    def of(
+        cls, values: Mapping[Any, object], origin: str = "{}", asked: set[str] | None = None
+    ) -> Section:
         """`origin` names the entries, with its last `{}` standing for the key."""
+        if len(values) > MAX_KEYS:
+            raise ConfigError(f"it has over {MAX_KEYS:,} keys, too many for a config.")
+        asked = set() if asked is None else asked
         before, _, after = origin.rpartition("{}")
         entries = {
-            str(key): Entry(value, f"{before}{key}{after}")
+            str(key): Entry(value, f"{before}{key}{after}", asked)
             for key, value in values.items()
             if value is not None
         }
         return cls(entries, frozenset(map(str, values)).difference(entries))
+
+    @property
+    def asked(self) -> set[str]:
+        return next((entry.asked for entry in self.entries.values()), set())
 
     def __bool__(self) -> bool:
         return bool(self.entries)
 
     def __or__(self, other: Section) -> Section:
         """Both sections' keys, with `other` winning, as for dicts."""
-        return Section({**self.entries, **other.entries}, self.nulls | other.nulls)
+        nulls = self.nulls | other.nulls if other.nulls else self.nulls
+        return Section(ChainMap(other.entries, self.entries), nulls)  # type: ignore[arg-type]
 
     def get(self, *spellings: str) -> Entry | None:
-        """The first of `spellings` that has a value."""
-        entry = next((self.entries[key] for key in spellings if key in self.entries), None)
+        """The first of `spellings` that has a value. All of them count as read."""
+        present = [self.entries[key] for key in spellings if key in self.entries]
+        for each in present:
+            each.asked.add(each.origin)
+        entry = present[0] if present else None
         if entry and isinstance(entry.value, Ambiguous):
             raise ConfigError(f"{entry.origin} {entry.value.reason}.")
         return entry
@@ -140,11 +185,16 @@ class Section:
 class Sources(dict[str, Source]):
     """Every value that has been read so far, under its usual name in a config."""
 
+    @cached_property
+    def doubts(self) -> list[str]:
+        """Sentences on what was assumed, and may be wrong."""
+        return []
+
     def take(self, name: str, check: Callable[[Entry], T], *candidates: Entry | None) -> T:
         """Checks and records the first of `candidates` that is present."""
         entry = next(filter(None, candidates), None)
         if entry is None:
-            raise ConfigError(f"{name} is missing, and has no default. Add it to the config.")
+            raise ConfigError(f"{name} is missing, and has no default.")
         value = check(entry)
         self[name] = Source(value, entry.origin)
         return value

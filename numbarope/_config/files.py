@@ -1,4 +1,4 @@
-"""Turns a path, a mapping or a transformers config into a section of keys."""
+"""Loads a path, a mapping or a transformers config as a section of keys."""
 
 import json
 import os
@@ -21,18 +21,18 @@ ConfigLike: TypeAlias = Mapping[str, Any] | ConfigObject | str | os.PathLike[str
 
 
 @contextmanager
-def opened(config: ConfigLike) -> Iterator[Section]:
-    """Yields the config's top level, and names the file in any `ConfigError` of the block."""
+def opened(config: ConfigLike) -> Iterator[tuple[Section, str]]:
+    """Yields the config's top level and its name, which starts any `ConfigError` of the block."""
     name = "config"
     try:
         if isinstance(config, str | os.PathLike):
             path = _find(Path(os.path.expanduser(config)))
             name = str(path)
-            yield Section.of(_parse(path))
+            yield Section.of(_parse(path)), name
         elif isinstance(config, Mapping):
-            yield Section.of(config)
+            yield Section.of(config), name
         elif isinstance(config, ConfigObject) and not isinstance(config, type):
-            yield Section.of(config.to_dict())
+            yield Section.of(config.to_dict()), name
         else:
             raise TypeError(
                 f"config is a {type(config).__name__}, but must be a mapping, a transformers "
@@ -78,7 +78,9 @@ def _parse(path: Path) -> dict[str, object]:
 
 def _mark_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """A `rope_scaling` pasted above the file's own null one would otherwise vanish."""
-    values: dict[str, object] = {}
+    if len(values := dict(pairs)) == len(pairs):
+        return values
+    values = {}
     for key, value in pairs:
         if values.setdefault(key, value) is not value and values[key] != value:
             values[key] = Ambiguous("appears twice, with different values. Remove one")

@@ -1,167 +1,209 @@
-"""Finds the keys that apply to one type of layer of a config's text model."""
+"""Finds the keys that apply to each layer of a text model."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
-from numbarope._config.entries import Ambiguous, ConfigError, Entry, Section
-from numbarope._config.families import FAMILIES, UNLISTED, Family
-from numbarope._config.files import ConfigLike, opened
+from numbarope._config.entries import ConfigError, Section
+from numbarope._config.family import FULL, LINEAR, SLIDING, Layer
+from numbarope._config.spellings import DEPTH
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+MAX_LAYERS = 1024
+MAX_LAYER_TYPES = 16
 
+# Each label's rope parameters, or None if it does not rotate. Flat ones have the label None.
+Ropes: TypeAlias = dict[str | None, Section | None]
 
-class Layer(NamedTuple):
-    name: str | None  # The model_type, less any "_text".
-    family: Family
-    keys: Section  # The text model's top level.
-    rope: Section  # Its rope_parameters or rope_scaling.
-    defaults: Section
-
-    def get(self, *spellings: str) -> Entry | None:
-        return self.keys.get(*spellings) or self.defaults.get(*spellings)
-
-    def knows(self, key: str) -> bool:
-        """Whether the family's model reads `key`, which other families would ignore."""
-        return self.family is UNLISTED or key in self.family.defaults
+_NO_SELF_ATTENTION = (LINEAR, "mamba", "recurrent", "conv", "mlp", "moe", "cross_attention")
+# What stays of `rope_parameters` when a `rope_scaling` is added, or does not apply.
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_GEMMA3_BASES = {FULL: {}, SLIDING: {"rope_theta": "rope_local_base_freq"}}
 
 
-def layer_types(config: ConfigLike) -> tuple[str | None, ...]:
-    """Each `layer_type` that has a rotation of its own, or `(None,)` if all layers share one."""
-    with opened(config) as root:
-        return tuple(_rope_by_layer_type(_text_model(root)))
+def rotating_labels(model: Layer) -> list[str | None]:
+    """Each `layer_type` that has a rotation of its own, or `[None]` if all layers share one."""
+    return [label for label, rope in _ropes(model).items() if rope is not None]
 
 
-def select_layer(root: Section, layer_type: str | None) -> Layer:
-    model = _text_model(root)
-    ropes = _rope_by_layer_type(model)
-    shared = ropes.get(None)
-    if shared is None:
-        choices = [choice for choice in ropes if choice]
-        if layer_type is None:
+def select_layers(model: Layer, index: int | None, layer_type: str | None) -> list[Layer]:
+    """The different layers that have this index or type, or that the model has at all."""
+    ropes = _ropes(model)
+    flat = None in ropes
+    per_layer = model.keys.section("per_layer_config")
+    by_index = {key.lstrip("0") or "0": per_layer.section(key) for key in per_layer.entries}
+    if flat and index is None and layer_type is None and not (model.family.rule or by_index):
+        return [_layer(model, ropes, None)]
+
+    types = _types(model)
+    model = model._replace(depth=len(types))
+    untyped = not types or None in types
+    if index is not None:
+        if types and index >= len(types):
+            raise ConfigError(f"layer is {index}, but the config describes {len(types)} layers.")
+        if untyped and (not flat or model.family.still):
             raise ConfigError(
-                f"each layer type has its own rotation. Pass layer_type, one of {_list(choices)}."
+                f"layer_types is missing, so the type of layer {index} is not known. "
+                "Pass layer_type in place of layer."
             )
+        chosen = {index: types[index] if types else None}
     else:
-        choices = [FULL, SLIDING, *(_listed_layer_types(model) if layer_type else [])]
-    if layer_type is not None and layer_type not in choices:
-        raise ConfigError(f"layer_type is {layer_type!r}, but must be one of {_list(choices)}.")
-    layer = model._replace(rope=ropes[layer_type] if shared is None else shared)
-    return _with_layer_sizes(layer, layer_type)
+        _check_layer_type(model, ropes, types, layer_type)
+        if untyped and by_index and not flat:
+            raise ConfigError("per_layer_config needs layer_types, to tell which layer is which.")
+        chosen = {
+            n: kind or layer_type
+            for n, kind in enumerate(types or [None] * (MAX_LAYERS if by_index else 0))
+            if (layer_type in (None, kind, model.family.labels.get(kind)) if kind else flat)
+        }
 
-
-def type_of_layer(root: Section, layer: int) -> str:
-    types = _listed_layer_types(_text_model(root))
-    if not 0 <= layer < len(types):
-        raise ConfigError(f"layer is {layer}, but layer_types lists {len(types)} layers.")
-    return types[layer]
-
-
-def _list(choices: list[str]) -> str:
-    return ", ".join(map(repr, sorted(set(choices))))
-
-
-def _text_model(root: Section) -> Layer:
-    keys = root.section("text_config") or root
-    model_type = keys.get("model_type") or root.get("model_type")
-    name = model_type.text().removesuffix("_text") if model_type else None
-    family = FAMILIES.get(name or "", UNLISTED)
-    if model_type and name and family is UNLISTED:
-        # Read as an unlisted family, a misspelt one would lose its defaults.
-        tidy = name.strip().lower().replace("-", "_").replace(".", "_").removesuffix("_text")
-        if tidy in FAMILIES:
-            raise model_type.refuse(f"spelled {tidy!r}")
-    owner = "transformers" if family is UNLISTED else name
-    return Layer(
-        name, family, keys, Section({}), Section.of(family.defaults, f"{owner} default {{}}")
+    layers = [_layer(model, ropes, kind, n, by_index.get(str(n))) for n, kind in chosen.items()]
+    return _distinct(
+        layers or [_layer(model, ropes, kind) for kind in ([layer_type] if layer_type else ropes)]
     )
 
 
-def _listed_layer_types(model: Layer) -> list[str]:
-    listed = model.keys.get("layer_types")
-    return [entry.text() for entry in listed.items()] if listed else []
+def listing(choices: Iterable[str | None]) -> str:
+    return ", ".join(map(repr, sorted(set(filter(None, choices)))))
 
 
-def _nested_keys(model: Layer, rope: Section) -> list[str]:
-    """The layer types in `rope`. Families outside the table may have other names for them."""
-    objects = [key for key, entry in rope.entries.items() if isinstance(entry.value, Mapping)]
-    return sorted(
+def _check_layer_type(
+    model: Layer, ropes: Ropes, types: list[str | None], layer_type: str | None
+) -> None:
+    choices = {*ropes, *types, *model.family.labels, *model.family.still, None}
+    choices |= {FULL, SLIDING} if None in ropes else set()
+    if layer_type not in choices:
+        raise ConfigError(f"layer_type is {layer_type!r}, but must be one of {listing(choices)}.")
+
+
+def _distinct(layers: list[Layer]) -> list[Layer]:
+    def traits(layer: Layer) -> str:
+        own = {key: entry.value for key, entry in layer.own.entries.items()}
+        return repr((layer.type, layer.rotates, own))
+
+    return list({traits(layer): layer for layer in reversed(layers)}.values())[::-1]
+
+
+def _types(model: Layer) -> list[str | None]:
+    """One for each layer that the config describes, and None where it gives no type."""
+    listed = model.keys.get("layer_types", "layers_block_type")
+    lists = filter(None, [listed, model.known("no_rope_layers", "layer_rope_theta")])
+    depths = [len(entry.sequence()) for entry in lists if entry.sequence()]
+    if stated := model.keys.get(*DEPTH) if depths else model.get(*DEPTH):
+        depths.append(stated.count(least=0))
+    depth = min(depths, default=0)
+    if depth > MAX_LAYERS:
+        raise ConfigError(f"the model has {depth} layers; at most {MAX_LAYERS} are read.")
+    if listed and listed.sequence():
+        types = [listed.item(index).text() for index in range(depth)]
+        _check_count(listed.origin, set(types))
+        # Dory's files count a layer's two halves, and its model counts layers.
+        return [kind for kind in types if (model.name, kind) != ("dory", "mlp")]
+    pattern, model = model.family.pattern, model._replace(depth=depth)
+    return [pattern(model, index) if pattern else None for index in range(depth)]
+
+
+def _check_count(origin: str, types: set[str]) -> None:
+    if len(types) > MAX_LAYER_TYPES:
+        raise ConfigError(
+            f"{origin} names {len(types)} layer types; at most {MAX_LAYER_TYPES} are read."
+        )
+
+
+def _layer(
+    model: Layer,
+    ropes: Ropes,
+    layer_type: str | None,
+    index: int | None = None,
+    configured: Section | None = None,
+) -> Layer:
+    """`configured` is the layer's entry in `per_layer_config`."""
+    family, layer = model.family, model._replace(type=layer_type)
+    label = None if None in ropes else family.labels.get(layer_type or "", layer_type)
+    if label not in ropes and layer_type not in _NO_SELF_ATTENTION:
+        raise ConfigError(f"rope_parameters has nothing for the layer type {layer_type!r}.")
+    rope = ropes.get(label)
+    if family.rule and index is not None:
+        ruled = family.rule(layer, index)
+    else:
+        ruled = None if label is None and layer_type in family.still else Section({})
+    if rope is None or ruled is None or (label is None and layer_type in _NO_SELF_ATTENTION):
+        return layer._replace(rotates=False)
+
+    own = _own_keys(model, label) | ruled | (configured or Section({}))
+    for key, entry in (configured or Section({})).entries.items():
+        if key.startswith("rope_"):
+            raise ConfigError(f"{entry.origin} is not supported: give it under a layer type.")
+    return layer._replace(keys=model.keys | own, own=own, rope=rope | ruled)
+
+
+def _by_label(model: Layer) -> tuple[Mapping[str, Mapping[str, str]], tuple[str, ...]]:
+    if not model.family.listed and model.keys.only("rope_local_base_freq"):
+        return _GEMMA3_BASES, (FULL,)
+    return model.family.by_label, model.family.scaled
+
+
+def _own_keys(model: Layer, label: str | None) -> Section:
+    """What the layers with a label read in place of the usual keys."""
+    spelled = dict(_by_label(model)[0].get(label or "", {}))
+    if label == FULL and model.knows("global_head_dim") and not model.keys.only("per_layer_config"):
+        spelled["head_dim"] = "global_head_dim"
+        k_eq_v = model.keys.get("attention_k_eq_v")
+        if k_eq_v and k_eq_v.flag():
+            spelled["num_key_value_heads"] = "num_global_key_value_heads"
+    return Section({usual: entry for usual, key in spelled.items() if (entry := model.get(key))})
+
+
+def _nested(model: Layer, rope: Section) -> Ropes:
+    """The entries of `rope` that are named after a layer type."""
+    labels = {
         key
-        for key in [*rope.entries, *rope.nulls]
-        if key.endswith("_attention") or (model.family is UNLISTED and key in objects)
-    )
+        for key, entry in rope.entries.items()
+        if key.endswith("_attention") or isinstance(entry.value, Mapping)
+        if key.endswith("_attention") or not model.family.listed or key in _own_labels(model)
+    }
+    labels |= {key for key in rope.nulls if key.endswith("_attention")}
+    _check_count("rope_parameters", labels)
+    return {key: rope.section(key) if rope.get(key) else None for key in sorted(labels)}
 
 
-def _rope_by_layer_type(model: Layer) -> dict[str | None, Section]:
+def _own_labels(model: Layer) -> list[str]:
+    return [*model.family.by_label, *model.family.defaults.get("rope_parameters", ())]
+
+
+def _ropes(model: Layer) -> Ropes:
     scaling = model.keys.section("rope_scaling")
     given = model.get("rope_parameters")
     parameters = given.section() if given else Section({})
-    if _nested_keys(model, scaling):
+    if _nested(model, scaling):
         scaling, parameters = Section({}), scaling
-
-    ropes: dict[str | None, Section] = {}
-    if nested := _nested_keys(model, parameters):
-        ropes = {name: parameters.section(name) for name in nested if parameters.get(name)}
-    elif scaling:
+    nested = _nested(model, parameters)
+    flat = Section({}) if nested else parameters
+    if scaling:
         # A rope_scaling added to a file that has rope_parameters must not lose the model's base.
-        parameters = parameters.only("rope_theta", "partial_rotary_factor") | scaling
+        flat = flat.only(*_NOT_SCALING) | scaling
 
-    local_base = model.get("rope_local_base_freq") if model.knows("rope_local_base_freq") else None
-    if local_base:
-        ropes[FULL] = _rescaled(ropes.get(FULL, Section({})), scaling) if ropes else parameters
-        ropes[SLIDING] = Section({"rope_theta": local_base}) | ropes.get(SLIDING, Section({}))
-    elif ropes and scaling:
+    by_label, scaled = _by_label(model)
+    if scaling and not scaled and (nested or by_label):
         raise ConfigError(
             "rope_scaling does not say which layer types it scales. "
             "Move its keys under a layer type in rope_parameters."
         )
-    elif not ropes and (nested or model.name == "gemma4"):
-        raise ConfigError(f"rope_parameters must hold an object under {FULL} or {SLIDING}.")
-    return ropes or {None: parameters}
+    for label in by_label:
+        rope = nested.get(label)
+        if rope is None:
+            shared = flat if label in scaled else flat.only(*_NOT_SCALING)
+            own_base = _own_keys(model, label).only("rope_theta")
+            nested[label] = model.defaults.only("attention_factor") | shared | own_base
+        elif label in scaled:
+            nested[label] = _rescaled(rope, scaling)
+    needs_labels = nested or _nested(model, model.defaults.section("rope_parameters"))
+    if needs_labels and all(rope is None for rope in nested.values()):
+        raise ConfigError(
+            f"rope_parameters must hold an object under {FULL}, {SLIDING} or another layer type."
+        )
+    return nested or {None: flat}
 
 
 def _rescaled(rope: Section, scaling: Section) -> Section:
     """`rope` updated by `scaling`, whose `type` must beat the `rope_type` that it replaces."""
     rope_type = scaling.get("rope_type", "type")
     return rope | scaling | Section({"rope_type": rope_type} if rope_type else {})
-
-
-def _with_layer_sizes(layer: Layer, layer_type: str | None) -> Layer:
-    """Gemma 4's full-attention layers have heads of their own, spelled in one of two ways."""
-    if layer.keys.get("per_layer_config"):
-        return layer._replace(keys=layer.keys | _per_layer_keys(layer, layer_type))
-    if layer_type != FULL or not layer.knows("global_head_dim"):
-        return layer
-    k_eq_v = layer.keys.get("attention_k_eq_v")
-    sizes = {
-        "head_dim": layer.get("global_head_dim"),
-        "num_key_value_heads": (
-            layer.get("num_global_key_value_heads") if k_eq_v and k_eq_v.flag() else None
-        ),
-    }
-    return layer._replace(keys=layer.keys | Section({k: v for k, v in sizes.items() if v}))
-
-
-def _per_layer_keys(layer: Layer, layer_type: str | None) -> Section:
-    """What `per_layer_config`, which is keyed by layer number, says of the layers of one type."""
-    per_layer = layer.keys.section("per_layer_config")
-    if not per_layer:
-        return per_layer
-    by_number = {key.lstrip("0") or "0": per_layer.section(key) for key in per_layer.entries}
-    types = _listed_layer_types(layer)
-    if types:
-        numbers = [str(n) for n, name in enumerate(types) if layer_type in (None, name)]
-        overrides = [by_number.get(number, Section({})) for number in numbers]
-    elif layer_type is None:
-        overrides = [*by_number.values(), Section({})]
-    else:
-        raise ConfigError("per_layer_config needs layer_types, to tell which layer is which.")
-
-    entries = {key: entry for keys in overrides for key, entry in keys.entries.items()}
-    for key, entry in entries.items():
-        if key.startswith("rope_"):
-            raise ConfigError(f"{entry.origin} is not supported. Move it out of per_layer_config.")
-        found = (keys.get(key) or layer.get(key) for keys in overrides)
-        if any(other is None or other.value != entry.value for other in found):
-            reason = Ambiguous("sets that layer apart from others. Pass one layer's own config")
-            entries[key] = Entry(reason, entry.origin)
-    return Section(entries)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from numbarope._config.entries import ConfigError, Entry, Source, Sources
-from numbarope._config.families import UNLISTED, QkNorm
+from numbarope._config.family import Layer, QkNorm
 from numbarope._config.files import ConfigLike, opened
-from numbarope._config.heads import hidden_size, q_heads
-from numbarope._config.layers import Layer, _text_model, select_layer
-from numbarope._config.rotation import Rotation, check_arguments, rotation_of
+from numbarope._config.heads import head_size, hidden_size, q_heads
+from numbarope._config.reading import Choice, read
+from numbarope._config.rotation import Rotation
+from numbarope._config.spellings import EPS, KV_HEADS
+from numbarope._config.text_model import text_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,8 @@ class Model:
     qk_norm: QkNorm
     rotation: Rotation
     sources: Mapping[str, Source]  # Each value that was used, and the key or default behind it.
+    unread: Mapping[str, object]  # The keys that seem to concern rotation and were not read.
+    doubts: tuple[str, ...]  # Sentences on why the rotation may not be the model's.
 
 
 def read_model(
@@ -36,19 +40,18 @@ def read_model(
     seq_len: int | None = None,
     interleaved: bool | None = None,
 ) -> Model:
-    """What the ops need to know of the config's text model, for one layer type."""
-    check_arguments(layer_type, seq_len, interleaved)
-    with opened(config) as root:
-        layer, sources = select_layer(root, layer_type), Sources()
-        rotation = rotation_of(layer, sources, seq_len, interleaved)
-        norm = layer.family.norm
-        origin = "assumed" if layer.family is UNLISTED else f"{layer.name} family"
-        eps = layer.get("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")
+    """What the ops need to know of the config's text model, for one layer type. It never warns."""
+    choice = Choice(None, layer_type, seq_len, interleaved)
+    choice.check()
+    with opened(config) as (root, _):
+        reading = read(root, choice)
+        layer, rotation, sources, unread = reading
+        norm, eps = layer.family.norm, layer.get(*EPS)
         model = Model(
             family=layer.name,
             layer_type=layer_type,
             hidden_size=hidden_size(layer, sources),
-            head_dim=rotation.head_dim,
+            head_dim=rotation.head_dim or head_size(layer, sources),
             q_heads=q_heads(layer, sources),
             kv_heads=_kv_heads(layer, sources),
             norm=norm.kind,
@@ -58,27 +61,39 @@ def read_model(
             qk_norm=_qk_norm(layer, sources),
             rotation=rotation,
             sources=sources,
+            unread={entry.origin: entry.value for entry in unread},
+            doubts=tuple(reading.doubts()),
         )
+    origin = "assumed" if norm.kind == "unknown" else f"{layer.name} family"
     for name in ("norm", "weight_offset", "round_before_weight", "qk_norm"):
         sources[name] = Source(getattr(model, name), origin)
     return model
 
 
 def norm_options(config: ConfigLike) -> dict[str, Any]:
-    """`eps`, `weight_offset` and `round_before_weight` of a decoder layer's input norm."""
-    with opened(config) as root:
-        layer = _text_model(root)
-        kind, weight_offset, round_before_weight = layer.family.norm
-        if kind != "rms_norm":
-            raise ConfigError(f"{layer.name} is not a family that is known to use RMSNorm.")
-        eps = Sources().take("rms_norm_eps", Entry.not_negative, layer.get("rms_norm_eps"))
+    """`eps`, `weight_offset` and `round_before_weight` for a decoder layer's input norm.
+
+    `config` is as for `Rotary.from_config`. A model's gated and latent norms may differ from this
+    one. A family that is not known, or that uses LayerNorm, raises `ValueError`.
+    """
+    with opened(config) as (root, _):
+        model = text_model(root)
+        kind, weight_offset, round_before_weight = model.family.norm
+        if kind == "layer_norm":
+            raise ConfigError(f"{model.name} models use LayerNorm, which is not RMSNorm.")
+        if kind == "unknown":
+            raise ConfigError(
+                f"the norm of model_type {model.name!r} is not known. Take eps, weight_offset "
+                "and round_before_weight from the model's code, or from numbarope diagnose."
+            )
+        eps = Sources().take("rms_norm_eps", Entry.not_negative, model.get(*EPS))
     return {"eps": eps, "weight_offset": weight_offset, "round_before_weight": round_before_weight}
 
 
 def _kv_heads(layer: Layer, sources: Sources) -> int:
     key = "num_key_value_heads"
     # transformers reads a null here as one per query head, and an absent key as the default.
-    given = layer.keys.get(key) if key in layer.keys.nulls else layer.get(key)
+    given = layer.keys.get(key) if key in layer.keys.nulls else layer.get(*KV_HEADS)
     one_each = Entry(q_heads(layer, sources), "num_attention_heads")
     return sources.take(key, Entry.count, given, one_each)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from numbarope._config import scaling
 from numbarope._config.entries import ConfigError, Entry, Sources
-from numbarope._config.layers import Layer
+from numbarope._config.family import Layer
+from numbarope._config.spellings import LENGTH
 
 
 class Request(NamedTuple):
@@ -27,7 +28,7 @@ class Request(NamedTuple):
         return self.parameter(key) if entry and entry.not_negative() else None
 
     def _longest(self) -> Entry | None:
-        return self.layer.get("max_position_embeddings", "n_positions")
+        return self.layer.get(*LENGTH)
 
     def max_length(self) -> int:
         return self.sources.take("max_position_embeddings", Entry.count, self._longest())
@@ -60,6 +61,8 @@ def _linear(request: Request) -> Angles:
 
 
 def _dynamic(request: Request) -> Angles:
+    if request.layer.knows("alpha") and (alpha := request.optional("alpha")):
+        return Angles(scaling.stretched(request.dim, request.base, alpha))
     trained = request.max_length()
     length = max(request.seq_len or 0, trained)
     inv_freq = scaling.dynamic(
@@ -117,9 +120,20 @@ def _longrope(request: Request) -> Angles:
     trained = request.trained_length()
     formula = scaling.longrope_scale(request.length_factor(), trained)
     scale = request.parameter("attention_factor", formula, "longrope's formula")
+    short_scale = long_scale = scale
+    if request.layer.knows("long_mscale"):
+        short_scale, long_scale = (
+            request.optional(key) or scale for key in ("short_mscale", "long_mscale")
+        )
     if request.seq_len is None or request.seq_len <= trained:
-        return Angles(frequencies / np.array(short), scale, trained)
-    return Angles(frequencies / np.array(long), scale, max(request.seq_len, request.max_length()))
+        return Angles(frequencies / np.array(short), short_scale, trained)
+    if request.layer.name == "phimoe":
+        request.sources.doubts.append(
+            "long_factor was used, as in the model's own code; transformers 5 keeps short_factor."
+        )
+    return Angles(
+        frequencies / np.array(long), long_scale, max(request.seq_len, request.max_length())
+    )
 
 
 def _llama3(request: Request) -> Angles:
@@ -139,8 +153,9 @@ def _llama3(request: Request) -> Angles:
 
 def _proportional(request: Request) -> Angles:
     key, layer = "partial_rotary_factor", request.layer
-    given = layer.rope.get(key) or layer.get(key)
-    share = request.sources.take(key, Entry.fraction, given, Entry(1.0, "default"))
+    share = request.sources.take(
+        key, Entry.fraction, layer.rope.get(key), layer.get(key), Entry(1.0, "default")
+    )
     inv_freq = scaling.proportional(request.dim, request.base, share=share)
     return Angles(inv_freq / request.parameter("factor", 1.0))
 

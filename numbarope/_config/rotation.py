@@ -1,78 +1,55 @@
-"""Reads the rotation that a config describes."""
+"""Reads the rotation of one layer."""
 
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from numbarope._config.entries import MAX_COUNT, ConfigError, Entry, Section, Source, Sources
-from numbarope._config.families import UNLISTED
-from numbarope._config.files import ConfigLike, opened
+from numbarope._config.axes import read_axes
+from numbarope._config.entries import ConfigError, Entry, Sources
+from numbarope._config.family import Layer
 from numbarope._config.heads import read_head
-from numbarope._config.layers import Layer, select_layer, type_of_layer
 from numbarope._config.rope_types import ROPE_TYPES, Request
 from numbarope._config.scaling import Frequencies
+from numbarope._config.spellings import BASE
 
-# Keys with which families outside the table change their rotation.
-_FOREIGN_KEYS = ("rope_ratio", "rotary_base", "rotary_emb_fraction", "rotary_percentage")
-_FOREIGN_PARAMETERS = ("alpha", "long_mscale", "short_mscale", "xdrope_section")
+_OWN_FREQUENCIES = "Pass the model's own frequencies to Rotary.from_inv_freq."
 
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    rope_type: str
-    head_dim: int
-    inv_freq: Frequencies
-    scale: float
-    interleaved: bool
-    start: int  # Negative counts from the head's end.
-    sections: tuple[int, ...] | None
-    cycle_sections: bool
-    max_positions: int | None
-    limit_hint: str  # For the error about a position past max_positions.
+    """The defaults are those of a layer that does not rotate."""
 
+    rope_type: str = "none"
+    head_dim: int = 0
+    inv_freq: Frequencies = field(default_factory=lambda: np.zeros(0))
+    scale: float = 1.0
+    interleaved: bool = False
+    start: int = 0  # Negative counts from the head's end.
+    sections: tuple[int, ...] | None = None
+    cycle_sections: bool = False
+    max_positions: int | None = None
+    limit_hint: str = ""  # For the error about a position past max_positions.
 
-def read_rotation(
-    config: ConfigLike,
-    layer: int | None = None,
-    layer_type: str | None = None,
-    seq_len: int | None = None,
-    interleaved: bool | None = None,
-) -> Rotation:
-    """The rotation of the config's text model. `Rotary.from_config` documents the arguments."""
-    check_arguments(layer_type, seq_len, interleaved)
-    with opened(config) as root:
-        if layer is not None:
-            layer_type = type_of_layer(root, layer)
-        return rotation_of(select_layer(root, layer_type), Sources(), seq_len, interleaved)
-
-
-def check_arguments(layer_type: object, seq_len: object, interleaved: object) -> None:
-    if not isinstance(layer_type, str | None):
-        raise TypeError(f"layer_type is {layer_type!r}, but must be a string or None.")
-    if not isinstance(interleaved, bool | np.bool_ | None):
-        raise TypeError(f"interleaved is {interleaved!r}, but must be True, False or None.")
-    if seq_len is None:
-        return
-    if isinstance(seq_len, bool) or not isinstance(seq_len, Integral):
-        raise TypeError(f"seq_len is {seq_len!r}, but must be an int or None.")
-    if not 1 <= int(seq_len) <= MAX_COUNT:
-        raise ValueError(f"seq_len is {seq_len}, but must be a length from 1 to 2**53.")
+    def acts_as(self, other: "Rotation") -> bool:
+        fields = ("scale", "interleaved", "start", "sections", "cycle_sections", "max_positions")
+        same = all(getattr(self, name) == getattr(other, name) for name in fields)
+        return same and np.array_equal(self.inv_freq, other.inv_freq)
 
 
 def rotation_of(
     layer: Layer, sources: Sources, seq_len: int | None, interleaved: bool | None
 ) -> Rotation:
-    interleaved = _pairing(layer, sources, interleaved)
     _refuse_foreign_keys(layer)
     rope_type = _rope_type(layer, sources)
+    interleaved = _pairing(layer, sources, interleaved)
     head = read_head(layer, sources, whole=rope_type == "proportional")
     request = Request(layer, sources, head.dim, _base(layer, sources), seq_len and int(seq_len))
     with np.errstate(all="ignore"):
         angles = ROPE_TYPES[rope_type](request)
     if not np.isfinite(angles.inv_freq).all():
         raise ConfigError(f"rope_theta and the {rope_type} parameters overflow the frequencies.")
-    sections, cycle_sections = _sections(layer, sources, angles.inv_freq.size)
+    axes = read_axes(layer, sources, angles.inv_freq.size)
     hint = (
         f"This model's {rope_type} frequencies depend on the sequence's length, and these serve "
         f"{angles.max_positions} positions. Pass the total length as seq_len to Rotary.from_config."
@@ -80,12 +57,12 @@ def rotation_of(
     return Rotation(
         rope_type=rope_type,
         head_dim=head.size,
-        inv_freq=angles.inv_freq,
+        inv_freq=angles.inv_freq * layer.family.direction,
         scale=angles.scale,
         interleaved=interleaved,
         start=head.start,
-        sections=sections,
-        cycle_sections=cycle_sections,
+        sections=axes.sections,
+        cycle_sections=axes.cycled,
         max_positions=angles.max_positions,
         limit_hint=hint if angles.max_positions else "",
     )
@@ -94,31 +71,42 @@ def rotation_of(
 def _pairing(layer: Layer, sources: Sources, interleaved: bool | None) -> bool:
     if interleaved is not None:
         return sources.take("interleaved", Entry.flag, Entry(interleaved, "argument"))
-    if layer.family is UNLISTED:
+    if layer.family.interleaved is None:
         problem = "is missing" if layer.name is None else f"{layer.name!r} is not a known family"
         raise ConfigError(
-            f"model_type {problem}, and a config does not say which channels pair up. Pass "
-            "interleaved=False (i with i + dim/2, as Llama) or interleaved=True (2i with 2i + 1). "
+            f"model_type {problem}, and a config does not say which channels pair up. Look it up "
+            "in the model's code, and pass interleaved=False (i with i + dim/2) or "
+            "interleaved=True (2i with 2i + 1). "
             "On the command line, that is --no-interleaved or --interleaved."
         )
-    given = layer.get("rope_interleave") if layer.knows("rope_interleave") else None
+    given = layer.known("rope_interleave")
+    # MLX writes its key into files of any family, where false may be only its default.
+    traditional = layer.keys.entries.get("rope_traditional")
+    if traditional and traditional.is_any(True):
+        given = traditional
     usual = Entry(layer.family.interleaved, f"{layer.name} family")
     return sources.take("interleaved", Entry.flag, given, usual)
 
 
 def _refuse_foreign_keys(layer: Layer) -> None:
-    if layer.family is UNLISTED and (
-        entry := layer.keys.get(*_FOREIGN_KEYS) or layer.rope.get(*_FOREIGN_PARAMETERS)
-    ):
-        raise ConfigError(
-            f"{entry.origin} changes the rotation in a way that is not supported. "
-            "Pass the model's own frequencies to Rotary.from_inv_freq."
-        )
+    """Keys that are known to change the rotation, in ways that the file does not define."""
+    found = layer.keys.only("position_encoding_2d", "lerope")
+    if not layer.rope.only("factor", "long_factor"):
+        found |= layer.keys.only("yarn", "use_scaled_rope")
+    if not layer.family.listed:
+        found |= layer.keys.only("rope_ratio")
+        found |= layer.rope.only("alpha", "long_mscale", "short_mscale", "xdrope_section")
+    for key, entry in found.entries.items():
+        if not entry.is_any(1 if key == "rope_ratio" else False):
+            raise ConfigError(
+                f"{entry.origin} changes the rotation in a way that is not supported. "
+                + _OWN_FREQUENCIES
+            )
 
 
 def _rope_type(layer: Layer, sources: Sources) -> str:
     aliases = {"mrope": "default", "su": "longrope"}
-    if layer.name == "phi3":
+    if layer.name in ("phi3", "phi3_v", "phi4_multimodal", "phi4mm"):
         aliases["yarn"] = "longrope"
 
     def known(entry: Entry) -> str:
@@ -134,44 +122,40 @@ def _rope_type(layer: Layer, sources: Sources) -> str:
 
 
 def _base(layer: Layer, sources: Sources) -> float:
-    spellings = ["rope_theta", "rotary_emb_base"]
-    if layer.name == "gpt_neox":
-        spellings.reverse()
-    given = layer.rope.get("rope_theta") or layer.get(*spellings)
-    return sources.take("rope_theta", Entry.positive, given)
+    usual = BASE[1::-1] if (layer.name or "").startswith("gpt_neox") else BASE[:2]
+    inner, top = layer.rope.get("rope_theta"), layer.keys.get(*usual)
+    given = inner or top or _base_elsewhere(layer)
+    if given is None:
+        _doubt_the_default_base(layer, sources)
+    base = sources.take("rope_theta", Entry.positive, given, layer.defaults.get("rope_theta"))
+    if layer.family.listed and (entry := layer.known("rope_ratio")):
+        ratio = sources.take("rope_ratio", Entry.positive, entry)
+        # ChatGLM3 and GLM-4 multiply the base, by 50 or more. ChatGLM2 divides the positions.
+        if 1 != ratio < 50:
+            raise ConfigError(
+                f"{entry.origin} may scale the base or the positions. {_OWN_FREQUENCIES}"
+            )
+        base *= ratio
+    return base
 
 
-def _sections(layer: Layer, sources: Sources, pairs: int) -> tuple[tuple[int, ...] | None, bool]:
-    keys = layer.defaults.only("mrope_section", "mrope_interleaved") | layer.rope
-    entry = keys.get("mrope_section")
-    if not entry and not _says_mrope(layer.rope):
-        return None, False
-    cycle = _cycles(layer, sources)
-
-    def three_counts(entry: Entry) -> tuple[int, ...]:
-        counts = tuple(item.count(least=0) for item in entry.items())
-        if len(counts) != 3 or not (cycle or sum(counts) == pairs):
-            raise entry.refuse(f"three counts (time, height, width) that sum to the {pairs} pairs")
-        return counts
-
-    sections = sources.take("mrope_section", three_counts, entry)
-    if sum(sections) != pairs:
-        # Cycling never reads the first count, and transformers stops at the last pair.
-        height, width = (len(range(axis, min(3 * sections[axis], pairs), 3)) for axis in (1, 2))
-        sections = (pairs - height - width, height, width)
-        origin = sources["mrope_section"].origin
-        sources["mrope_section"] = Source(sections, f"{origin}, fitted to {pairs} pairs")
-    return sections, cycle
+def _base_elsewhere(layer: Layer) -> Entry | None:
+    places = [layer.keys, layer.outer]
+    attention = layer.keys.entries.get("attn_config")
+    if attention and isinstance(attention.value, Mapping):
+        places.append(attention.section())
+    return next(filter(None, (place.get(key) for place in places for key in BASE)), None)
 
 
-def _says_mrope(rope: Section) -> bool:
-    entry = rope.get("rope_type", "type")
-    return entry is not None and entry.text() == "mrope"
-
-
-def _cycles(layer: Layer, sources: Sources) -> bool:
-    key = "mrope_interleaved"
-    given, usual = layer.rope.get(key), layer.defaults.get(key)
-    if given and usual and given.flag() != usual.flag():
-        raise given.refuse(f"{usual.value} or absent, since {layer.name} models ignore it")
-    return sources.take(key, Entry.flag, given, usual, Entry(False, "default"))
+def _doubt_the_default_base(layer: Layer, sources: Sources) -> None:
+    if not layer.family.listed:
+        sources.doubts.append("rope_theta is missing, so a base of 10000 was assumed.")
+    # transformers 5 keeps the base in rope_parameters, so replacing them erases it.
+    parameters = layer.keys.get("rope_parameters")
+    if not parameters or not layer.rope:
+        return
+    problem = f"{parameters.origin} has no rope_theta, so an edit may have erased the model's own"
+    if (layer.keys | layer.outer).only("transformers_version"):
+        raise ConfigError(f"{problem}. Copy it in from the model's published config.")
+    if parameters.section().only("factor", "long_factor"):
+        sources.doubts.append(f"{problem}, and a default was used.")

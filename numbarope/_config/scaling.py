@@ -16,8 +16,11 @@ def plain(dim: int, base: float) -> Frequencies:
 
 def dynamic(dim: int, base: float, *, factor: float, trained: int, length: int) -> Frequencies:
     """NTK scaling: past the trained length, the base grows with the sequence."""
-    stretch = 1 + factor * max(length - trained, 0) / trained
-    # The base grows by stretch^(dim/(dim − 2)), which leaves pair 0 alone even where dim is 2.
+    return stretched(dim, base, 1 + factor * max(length - trained, 0) / trained)
+
+
+def stretched(dim: int, base: float, stretch: float) -> Frequencies:
+    """The base grows by `stretch^(dim/(dim − 2))`, which leaves pair 0 alone even if dim is 2."""
     return plain(dim, base) * np.power(stretch, -np.arange(0, dim, 2) / max(dim - 2, 1))
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from numbarope._config.layers import layer_types
 from numbarope._config.model import read_model
+from numbarope._config.reading import layer_types
 
 
 def describe_config(config: Path, interleaved: bool | None) -> list[dict[str, Any]]:
@@ -21,6 +21,8 @@ def describe_config(config: Path, interleaved: bool | None) -> list[dict[str, An
                     name: {"value": source.value, "origin": source.origin}
                     for name, source in model.sources.items()
                 },
+                "unread": list(model.unread),
+                "warnings": list(model.doubts),
                 "rotary": {
                     "dim": 2 * rotation.inv_freq.size,
                     "start": rotation.start,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbarope._config import Model, Rotation, read_rotation
+from numbarope._config import Model, Rotation, read_model
 from numbarope._diagnose.convention import Rope
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -87,6 +87,6 @@ class Parameters:
         config = dict(model_type="llama", hidden_size=self._dim, num_attention_heads=1)
         config |= {"rope_parameters": parameters, _LONGEST: self._longest}
         try:
-            return read_rotation(config, seq_len=self._seq_len)
+            return read_model(config, seq_len=self._seq_len).rotation
         except ValueError:
             return None

@@ -41,7 +41,7 @@ def model_cases(config: Path, interleaved: bool | None = None) -> list[Case]:
                     out_layout="bhsd",
                     norm=model.qk_norm == "per_head",
                     angles=rotary,
-                    base=model.sources["rope_theta"].value,
+                    base=model.sources["rope_theta"].value if rotary.dim else case.base,
                     positions="int64",
                     reach=rotary.max_positions or case.reach,
                     offset=0,

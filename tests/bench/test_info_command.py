@@ -35,6 +35,13 @@ def test_config_shows_each_value_with_its_origin(tmp_path):
     assert "rope_parameters.rope_theta" in numbarope("info", "--config", tmp_path).stdout
 
 
+def test_config_lists_the_keys_that_were_not_read(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "[b]rope_trick": 2}))
+    (layer,) = numbarope("info", "--config", tmp_path, "--json").report["config"]
+    assert layer["unread"] == ["[b]rope_trick"]
+    assert "Warning: [b]rope_trick (2)" in numbarope("info", "--config", tmp_path).stdout
+
+
 def test_config_shows_every_layer_type(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3_text", **SMALL}))
     layers = numbarope("info", "--config", tmp_path, "--json").report["config"]

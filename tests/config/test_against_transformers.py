@@ -11,9 +11,16 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 import numbarope as nr
 from numbarope._config import layer_types, read_model
-from numbarope._config.families import FAMILIES
 from support.model_configs import SAMPLES, SMALL
 
+pytestmark = pytest.mark.filterwarnings("error::numbarope.ConfigWarning")
+
+# These go through the kernels, channel by channel. `test_families` has the whole table.
+FAMILIES = [
+    *("cohere", "deepseek_v3", "gemma", "gemma3", "gemma4", "glm4", "glm4_moe"),
+    *("gpt_neox", "gpt_oss", "gptj", "llama", "llama4", "mixtral", "olmo2"),
+    *("phi3", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_5", "qwen3_next", "qwen3_vl"),
+]
 # With nothing but a model_type, every value is one of the family's defaults.
 CONFIGS = {**{family: {"model_type": family} for family in FAMILIES}, **SAMPLES}
 SECTIONS = {"rope_parameters": {"mrope_section": [8, 12, 12]}}
@@ -21,7 +28,6 @@ HEADS_OF_64 = {
     "deepseek_v3": {"qk_nope_head_dim": 64},
     "gemma4": {"head_dim": 64, "global_head_dim": 64},
     "gptj": {"n_embd": 256, "n_head": 4, "rotary_dim": 32},
-    "qwen2_vl": {**SMALL, **SECTIONS},
     "qwen2_5_vl": {**SMALL, **SECTIONS},
 }
 OTHER_TOWERS = ("Vision", "Audio", "Gated", "Weightless", "Flash")
@@ -56,43 +62,43 @@ class Oracle:
         names = ("qk_head_dim", "head_dim", "head_size")
         return next(getattr(attention, name) for name in names if hasattr(attention, name))
 
-    def turn(self, q, k, positions, layer_type):
-        """Turns `bhsd` arrays as the family's attention does."""
+    def rotate(self, q, k, positions, layer_type):
+        """Rotates `bhsd` arrays as the family's attention does."""
         q, k, positions = map(torch.from_numpy, (q, k, positions))
         rotary = self.find("RotaryEmbedding")(self.text)
         angles = rotary(q, positions, *filter(None, [layer_type]))
-        turn = getattr(self, f"_turn_{self.family}", self._turn_both)
-        return [x.numpy() for x in turn(q, k, angles)]
+        rotate = getattr(self, f"_rotate_{self.family}", self._rotate_both)
+        return [x.numpy() for x in rotate(q, k, angles)]
 
-    def _turn_both(self, q, k, angles):
+    def _rotate_both(self, q, k, angles):
         return self.module.apply_rotary_pos_emb(q, k, *angles)
 
-    def _turn_gemma4(self, q, k, angles):
+    def _rotate_gemma4(self, q, k, angles):
         return [self.module.apply_rotary_pos_emb(x, *angles) for x in (q, k)]
 
-    def _turn_llama4(self, q, k, angles):
-        turned = self.module.apply_rotary_emb(q.transpose(1, 2), k.transpose(1, 2), angles)
-        return [x.transpose(1, 2) for x in turned]
+    def _rotate_llama4(self, q, k, angles):
+        rotated = self.module.apply_rotary_emb(q.transpose(1, 2), k.transpose(1, 2), angles)
+        return [x.transpose(1, 2) for x in rotated]
 
-    def _turn_gptj(self, q, k, angles):
+    def _rotate_gptj(self, q, k, angles):
         dim = self.text.rotary_dim
-        turn = self.module.apply_rotary_pos_emb  # Takes `bshd`.
-        turned = [turn(x[..., :dim].transpose(1, 2), *angles).transpose(1, 2) for x in (q, k)]
-        return [torch.cat([t, x[..., dim:]], -1) for x, t in zip((q, k), turned, strict=True)]
+        rotate = self.module.apply_rotary_pos_emb  # Takes `bshd`.
+        rotated = [rotate(x[..., :dim].transpose(1, 2), *angles).transpose(1, 2) for x in (q, k)]
+        return [torch.cat([t, x[..., dim:]], -1) for x, t in zip((q, k), rotated, strict=True)]
 
-    def _turn_deepseek_v3(self, q, k, angles):
+    def _rotate_deepseek_v3(self, q, k, angles):
         kept = self.text.qk_nope_head_dim
         tails = q[..., kept:], k[..., kept:]
         if self.text.rope_interleave:
-            # transformers leaves the turned pairs in half-split order, which scores ignore.
+            # transformers leaves the rotated pairs in half-split order, which scores ignore.
             halves = self.module.apply_rotary_pos_emb_interleave(*tails, *angles)
-            turned = [torch.stack(x.chunk(2, -1), -1).flatten(-2) for x in halves]
+            rotated = [torch.stack(x.chunk(2, -1), -1).flatten(-2) for x in halves]
         else:
-            turned = self._turn_both(*tails, angles)
-        return [torch.cat([x[..., :kept], t], -1) for x, t in zip((q, k), turned, strict=True)]
+            rotated = self._rotate_both(*tails, angles)
+        return [torch.cat([x[..., :kept], t], -1) for x, t in zip((q, k), rotated, strict=True)]
 
 
-def assert_turns_match(raw, layer_type, *, length, seq_len=None, ops=nr):
+def assert_rotations_match(raw, layer_type, *, length, seq_len=None):
     oracle = Oracle(raw)
     rotary = nr.Rotary.from_config(raw, layer_type=layer_type, seq_len=seq_len)
     rng = np.random.default_rng(0)
@@ -101,38 +107,31 @@ def assert_turns_match(raw, layer_type, *, length, seq_len=None, ops=nr):
     positions = rng.integers(7, length, (3, 2, 5) if multi_axis else (2, 5))
     positions.flat[0] = length - 1  # transformers takes the sequence's length from the positions.
 
-    ours = ops.rope_qk(q, k, rotary, layout="bhsd", positions=positions)
+    ours = nr.rope_qk(q, k, rotary, layout="bhsd", positions=positions)
 
-    for actual, expected in zip(ours, oracle.turn(q, k, positions, layer_type), strict=True):
+    for actual, expected in zip(ours, oracle.rotate(q, k, positions, layer_type), strict=True):
         # transformers' float32 angles are off by about 1e-7 · position, on values of up to 5.
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * length)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_turns_q_and_k_as_in_transformers(family):
+def test_each_family_rotates_q_and_k_as_in_transformers(family):
     model_type = f"{family}_text" if f"{family}_text" in CONFIG_MAPPING else family
     raw = {"model_type": model_type, **HEADS_OF_64.get(family, {**SMALL, "head_dim": 64})}
     for layer_type in layer_types(raw):
-        assert_turns_match(raw, layer_type, length=60)
+        assert_rotations_match(raw, layer_type, length=60)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_each_type_and_spelling_turns_q_and_k_as_in_transformers(name):
+def test_each_type_and_spelling_rotates_q_and_k_as_in_transformers(name):
     for layer_type in layer_types(SAMPLES[name]):
-        assert_turns_match(SAMPLES[name], layer_type, length=60)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_defaults_turn_q_and_k_as_in_transformers(family):
-    for layer_type in layer_types(CONFIGS[family]):
-        # The reference spares compiling a kernel for each default head size.
-        assert_turns_match(CONFIGS[family], layer_type, length=60, ops=nr.reference)
+        assert_rotations_match(SAMPLES[name], layer_type, length=60)
 
 
 @pytest.mark.parametrize("name", ["dynamic", "longrope", "longrope factor", "phi3 su"])
 @pytest.mark.parametrize("length", [64, 65, 256, 257, 1000])
 def test_length_picks_the_same_frequencies_as_in_transformers(name, length):
-    assert_turns_match(SAMPLES[name], None, length=length, seq_len=length)
+    assert_rotations_match(SAMPLES[name], None, length=length, seq_len=length)
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("gptj")])
@@ -184,34 +183,3 @@ def qk_norm_of(attention, head_dim):
     if "LayerNorm" in type(attention.q_norm).__name__:
         return "layer_norm"
     return "per_head" if attention.q_norm.weight.shape == (head_dim,) else "all_heads"
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_default_maximum_length_is_that_of_transformers(family):
-    text = Oracle({"model_type": family}).text
-    assert FAMILIES[family].defaults["max_position_embeddings"] == text.max_position_embeddings
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_norm_options_round_as_the_familys_module_does(family):
-    raw = {"model_type": family}
-    model = read_model(raw, layer_type=layer_types(raw)[0])
-    module = Oracle(raw).find("RMSNorm")
-    assert model.norm == ("rms_norm" if module else "layer_norm")
-    if module is None:
-        return
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(32, 128, generator=generator).bfloat16()
-    norm = module(128, eps=model.eps).bfloat16().requires_grad_(False)
-    norm.weight.normal_(generator=generator)
-
-    ours = nr.rms_norm(
-        x,
-        norm.weight.data,
-        eps=model.eps,
-        weight_offset=model.weight_offset,
-        round_before_weight=model.round_before_weight,
-    )
-
-    # The other order of rounding changes about a quarter of the elements.
-    assert (ours != norm(x)).float().mean() < 0.005

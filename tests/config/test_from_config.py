@@ -19,6 +19,8 @@ from support.model_configs import (
     scaled,
 )
 
+pytestmark = pytest.mark.filterwarnings("error::numbarope.ConfigWarning")
+
 from_config = nr.Rotary.from_config
 GEMMA3, GEMMA4 = SAMPLES["gemma3 local base"], SAMPLES["gemma4 global heads"]
 
@@ -87,14 +89,14 @@ def test_unlisted_family_needs_its_pairing(model_type):
     ],
 )
 def test_unlisted_family_may_use_any_spelling_of_the_slice(keys, dim, start):
-    rotary = from_config({**SMALL, **keys}, interleaved=False)
+    rotary = from_config({**SMALL, **keys, "rope_theta": 1e4}, interleaved=False)
     assert (rotary.dim, rotary.start) == (dim, start)
 
 
 @pytest.mark.parametrize("cycle", [False, True])
 def test_unlisted_family_takes_its_sections_from_the_file(cycle):
     scaling = {"type": "mrope", "mrope_section": [12, 10, 10], "mrope_interleaved": cycle}
-    rotary = from_config({**SMALL, "rope_scaling": scaling}, interleaved=False)
+    rotary = from_config({**SMALL, "rope_theta": 1e4, "rope_scaling": scaling}, interleaved=False)
     assert (rotary.sections, rotary.cycle_sections) == ((12, 10, 10), cycle)
 
 
@@ -162,10 +164,10 @@ def qwen2_vl(**parameters):
         ({**LLAMA, "head_dim": 64.5}, "head_dim is 64.5"),
         ({**LLAMA, "head_dim": 2**40}, "from 2 to 4096"),
         ({**LLAMA, "num_attention_heads": 0}, "num_attention_heads is 0"),
-        ({**LLAMA, "partial_rotary_factor": 0.5}, "llama models turn them all"),
+        ({**LLAMA, "partial_rotary_factor": 0.5}, "llama models rotate them all"),
         ({**LLAMA, "per_layer_config": {"1": {"head_dim": 32}}}, "per_layer_config.1.head_dim"),
         ({"model_type": "phi3", "partial_rotary_factor": 1.5}, "at most 1"),
-        ({"model_type": "phi3", "partial_rotary_factor": 1e-3}, "channels turn, not 0"),
+        ({"model_type": "phi3", "partial_rotary_factor": 1e-3}, "channels rotate, not 0"),
         ({"model_type": "gptj", "rotary_dim": 512}, "2 to 256 channels"),
         ({"model_type": "gptj", "rotary_dim": 33}, "must be even"),
         (qwen2_vl(), "qwen2_vl default mrope_section .* sum to the 32 pairs"),
@@ -193,6 +195,8 @@ def test_what_is_not_understood_is_refused_by_name(config, message):
         ({"seq_len": True}, TypeError),
         ({"seq_len": 0}, ValueError),
         ({"layer_type": 0}, TypeError),
+        ({"layer": "0"}, TypeError),
+        ({"layer": -1}, ValueError),
         ({"interleaved": "false"}, TypeError),
     ],
 )

@@ -162,7 +162,9 @@ def test_a_scaling_too_slight_to_see_is_left_unchecked():
 
 def test_frequencies_that_depend_on_the_length_are_checked_at_one_only():
     x = randn(1, 64, 2, 128)
-    found = diagnose(x, Rope(128)(x), config=llama({"rope_type": "dynamic", "factor": 2.0}))
+    found = diagnose(
+        x, Rope(128)(x), config=llama({"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    )
     assert found.unchecked == ("The dynamic frequencies at other lengths than 64.",)
 
 
@@ -172,3 +174,16 @@ def test_a_norm_without_its_weight_is_not_called_what_the_model_needs():
     assert (found.verdict, found.differences) == ("match", ())
     assert "weight" in found.unchecked[0]
     assert NEEDED not in str(found)
+
+
+def test_code_is_not_blamed_by_a_config_with_an_unread_key():
+    x = randn(1, 16, 2, 128)
+    config = {"model_type": "llama", **SIZES, "rope_theta": 5e5}
+    assert diagnose(x, Rope(128)(x), config=config).differences
+
+    found = diagnose(x, Rope(128)(x), config=config | {"rope_trick": 2})
+
+    assert not found.differences
+    assert NEEDED not in found.findings
+    assert "rope_trick" in found.unchecked[0]
+    assert "If it was read rightly: The base is 10000" in found.unchecked[1]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ import numbarope as nr
 from numbarope._config import layer_types, read_model
 from numbarope._config.families import FAMILIES
 from numbarope._config.rope_types import ROPE_TYPES
-from support.model_configs import LAYERS, SAMPLES, assert_same_rotary
+from support.model_configs import LAYERED, LAYERS, SAMPLES, assert_same_rotary
+
+CONFIGS = SAMPLES | {name: config for name, (config, _) in LAYERED.items()}
 
 
 def places(value):
@@ -25,7 +28,7 @@ def places(value):
 
 KEYS = st.sampled_from(
     sorted(
-        {key for _, key in places(SAMPLES) if isinstance(key, str) and key not in SAMPLES}
+        {key for _, key in places(CONFIGS) if isinstance(key, str) and key not in CONFIGS}
         | {"type", "per_layer_config", "qk_rope_head_dim", "rms_norm_eps", "0", "1"}
     )
 )
@@ -45,7 +48,7 @@ SOUND = st.sampled_from(list(SAMPLES.values())).map(copy.deepcopy)
 
 @st.composite
 def damaged_configs(draw):
-    config = draw(SOUND)
+    config = copy.deepcopy(draw(st.sampled_from(list(CONFIGS.values()))))
     for _ in range(draw(st.integers(1, 3))):
         container, key = draw(st.sampled_from(list(places(config)) or [(config, "model_type")]))
         damage = draw(st.sampled_from(["replace", "add", "remove"]))
@@ -63,24 +66,34 @@ def file(tmp_path_factory):
     return tmp_path_factory.mktemp("model") / "config.json"
 
 
-def assert_usable_or_refused(file, **options):
-    refusal = None
+@contextmanager
+def refused_by_name(file):
+    """Only the reader's own errors start with the file's name; a stray one from NumPy would not."""
     try:
-        models = [read_model(file, layer_type=name, **options) for name in layer_types(file)]
+        yield
     except ValueError as error:
-        models, refusal = [], str(error)
-    # Only the reader's own errors start with the file's name; a stray one from NumPy would not.
-    assert models or refusal.startswith(f"{file}: ")
+        if not str(error).startswith(f"{file}: "):
+            raise
+
+
+def assert_usable_or_refused(file, **options):
+    with refused_by_name(file):
+        nr.Rotary.from_config(file, layer=1, **options)
+    with refused_by_name(file):
+        assert 0 <= nr.norm_options(file)["eps"] < np.inf
+    models = []
+    with refused_by_name(file):
+        models = [read_model(file, layer_type=name, **options) for name in layer_types(file)]
     for model in models:
         rotary = nr.Rotary.from_config(file, layer_type=model.layer_type, **options)
-        assert 2 <= rotary.dim <= model.head_dim
-        assert (rotary.inv_freq >= 0).all()
+        assert rotary.dim <= model.head_dim
+        assert (rotary.inv_freq >= 0).all() or model.family == "nanochat"
         assert 0 < rotary.scale < np.inf
         assert rotary.max_positions is None or rotary.max_positions >= (options["seq_len"] or 1)
 
 
 @seed(0)
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::numbarope.ConfigWarning")
 @given(damaged_configs(), st.none() | st.integers(1, 2**53), st.none() | st.booleans())
 def test_damaged_values_give_a_usable_rotary_or_a_named_error(file, config, seq_len, interleaved):
     file.write_text(json.dumps(config))
@@ -88,6 +101,7 @@ def test_damaged_values_give_a_usable_rotary_or_a_named_error(file, config, seq_
 
 
 @seed(0)
+@pytest.mark.filterwarnings("ignore::numbarope.ConfigWarning")
 @given(SOUND, st.integers(0, 400), st.integers(0, 20), st.binary(max_size=4))
 def test_damaged_bytes_give_a_usable_rotary_or_a_named_error(file, config, at, lost, inserted):
     data = json.dumps(config).encode()
@@ -97,6 +111,7 @@ def test_damaged_bytes_give_a_usable_rotary_or_a_named_error(file, config, at, l
 
 
 @seed(0)
+@pytest.mark.filterwarnings("ignore::numbarope.ConfigWarning")
 @given(SOUND, st.text(max_size=5).map("note_{}".format), VALUES, st.data())
 def test_unknown_key_changes_nothing_wherever_it_is(config, key, value, data):
     expected = {

@@ -129,6 +129,71 @@ SAMPLES = {
 }
 
 
+def four_layers(model_type, **keys):
+    return {"model_type": model_type, **SMALL, "num_hidden_layers": 4, **keys}
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, **original(1024)}
+TWO_BY_TWO = {"layer_types": LAYERS * 2}
+
+# Models whose layers differ. Layers with one letter share a rotation, and "-" has none.
+LAYERED = {
+    "gemma3 period": (four_layers("gemma3_text", sliding_window_pattern=3), "aaba"),
+    "olmo3 flat scaling": (four_layers("olmo3", rope_theta=5e5, rope_scaling=YARN), "aaab"),
+    "modernbert": (four_layers("modernbert", global_rope_theta=2e5, local_rope_theta=500), "abba"),
+    "smollm3 flags": (four_layers("smollm3", no_rope_layers=[0, 1, 1, 0]), "-aa-"),
+    "smollm3 interval": (four_layers("smollm3", no_rope_layer_interval=2), "a-a-"),
+    "llama4 empty flags": (four_layers("llama4_text", no_rope_layers=[]), "aaa-"),
+    "cohere2": (four_layers("cohere2", sliding_window_pattern=2), "a-a-"),
+    "cohere2_moe dense": (
+        four_layers("cohere2_moe", layer_types=LAYERS[::-1] * 2, first_k_dense_replace=1),
+        "aa-a",
+    ),
+    "exaone4": (four_layers("exaone4", **TWO_BY_TWO), "a-a-"),
+    "exaone4 without a window": (
+        four_layers("exaone4", sliding_window=None, layer_types=["full_attention"] * 4),
+        "aaaa",
+    ),
+    **{
+        name: (four_layers(name, **TWO_BY_TWO), "a-a-")
+        for name in ("afmoe", "beam", "ergo", "exaone_moe", "flint", "kolibri1", "lara_mini")
+    },
+    "granite_swa": (four_layers("granite_swa", layer_rope_theta=[1e4, 0, 500.0, 1e4]), "a-ba"),
+    "muse_glimmer": (four_layers("muse_glimmer_text"), "aaa-"),
+    "molmo2": (four_layers("molmo2_text", rope_scaling=YARN, rope_scaling_layers=[1]), "abaa"),
+    "step3p5 lists": (
+        four_layers(
+            "step3p5",
+            rope_theta=[1e4, 5e6] * 2,
+            partial_rotary_factors=[1.0, 0.5] * 2,
+            sliding_window=8,
+            n_routed_experts=8,
+            **TWO_BY_TWO,
+        ),
+        "abab",
+    ),
+    "qwen3_next": (four_layers("qwen3_next", full_attention_interval=2), "-a-a"),
+    "lfm2": (four_layers("lfm2", full_attn_idxs=[2]), "--a-"),
+    "bamba": (four_layers("bamba", attn_layer_indices=[1, 2], mamba_n_heads=8), "-aa-"),
+    "recurrent_gemma": (four_layers("recurrent_gemma"), "--a-"),
+    **{
+        f"granitemoehybrid {kind}": (
+            four_layers(
+                "granitemoehybrid",
+                layer_types=["mamba", "attention"] * 2,
+                position_embedding_type=kind,
+                rope_theta=1e4,
+                mamba_n_heads=8,
+            ),
+            letters,
+        )
+        for kind, letters in (("rope", "-a-a"), ("nope", "----"))
+    },
+    "falcon alibi": (four_layers("falcon", alibi=True, rope_theta=1e4), "----"),
+    "jamba": (four_layers("jamba", attn_layer_period=2, attn_layer_offset=1), "----"),
+}
+
+
 def assert_same_rotary(actual, expected):
     assert repr(actual) == repr(expected)
     np.testing.assert_array_equal(actual.inv_freq, expected.inv_freq)

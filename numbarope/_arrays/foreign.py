@@ -30,10 +30,18 @@ class ForeignKind(NumPyKind):
         return readable("The argument", array)
 
 
-def can_be_viewed(value: object) -> bool:
-    return not isinstance(value, np.generic | type) and (
-        hasattr(value, "__dlpack__") or _speaks_numpy(value)
-    )
+def can_be_viewed(value: Any) -> bool:
+    """Whether it has one of the protocols, and is not for the CUDA backend."""
+    if isinstance(value, np.generic | type):
+        return False
+    if hasattr(value, "__dlpack__"):
+        # Asked first, as JAX takes 100 µs to deny the CUDA interface. `readable` reports a failure.
+        with contextlib.suppress(Exception):
+            if value.__dlpack_device__()[0] == dlpack.CPU:
+                return True
+    elif not _speaks_numpy(value):
+        return False
+    return not hasattr(value, "__cuda_array_interface__")
 
 
 def _speaks_numpy(value: Any) -> bool:
@@ -80,7 +88,7 @@ def _check_is_on_host(name: str, array: Any) -> None:
             device = array.__dlpack_device__()[0]
         except BufferError as error:
             raise TypeError(f"{name} is not in one device's memory: {error}") from None
-        if device not in dlpack.HOST_DEVICES:
+        if device not in (dlpack.CPU, dlpack.PINNED):
             raise TypeError(
                 f"{name} is a {type(array).__name__} on DLPack device type {int(device)}; expected "
                 "an array on the host, or a torch, CuPy or Numba array on a CUDA device."

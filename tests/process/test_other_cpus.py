@@ -34,11 +34,12 @@ def test_a_lesser_cpu_converts_exactly_and_keeps_the_bound(name, features):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="It reads x86 machine code.")
 @pytest.mark.parametrize(("name", "features"), CPUS.items(), ids=CPUS)
-def test_kernels_keep_their_streaming_stores_and_call_no_library(name, features, tmp_path):
+def test_kernels_keep_their_streaming_stores_and_convert_with_no_library(name, features, tmp_path):
     run(scenarios.write_object_files, str(tmp_path), **compiling_for(name, features))
     files = list(tmp_path.iterdir())
     assert len(files) == 12
     for file in files:
         listing = subprocess.check_output(["objdump", "-d", file], text=True)
         assert "vmovnt" in listing, file.name
-        assert "\tcall" not in listing, file.name
+        needed = subprocess.check_output(["nm", "-uj", file], text=True).split()
+        assert set(needed) <= {"malloc", "free"}, file.name

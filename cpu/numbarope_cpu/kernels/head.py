@@ -1,142 +1,83 @@
-"""The head kernel: optional norm, optional turn and store, for up to three tensors."""
+"""The head kernel: optional norm, optional rotation and store, for up to three tensors."""
 
 from typing import Any
 
-from numbarope_cpu.arguments import Call
+from numbarope_cpu.arguments import HeadPart
 from numbarope_cpu.kernels.calls import Kernel, kernel_of, least, read_index
-from numbarope_cpu.kernels.norm import add_square, inverse_rms_of, scales_of
-from numbarope_cpu.kernels.tiles import Run, gains_of, part_at, prefetcher, read_job, runs_of, walk
-from numbarope_cpu.primitives.jit import Compiled, njit
-from numbarope_cpu.primitives.rows import (
-    Pairing,
-    copy_bits,
-    every,
-    get,
-    rounding_to,
-    scratch_of,
-    skip,
-    window,
+from numbarope_cpu.kernels.norm import bundle_scratch, measure_of
+from numbarope_cpu.kernels.pieces import gain_of, matrices_of, transform_of
+from numbarope_cpu.kernels.quantize import load_scale
+from numbarope_cpu.kernels.tiles import (
+    Span,
+    Tile,
+    prefetcher,
+    read_job,
+    span_at,
+    span_count,
+    spans_of,
+    walk,
 )
-from numbarope_cpu.primitives.vectors import fma
-from numbarope_cpu.variants import HeadVariant, group_of
+from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
+from numbarope_cpu.primitives.rows import every, skip
+from numbarope_cpu.primitives.scratch import free_scratch, get
+from numbarope_cpu.variants import HeadVariant, PartVariant, bundle_of
 
 
 def build(variant: HeadVariant) -> Kernel:
-    group, norm = group_of(variant), variant.weights is not None
-    rows_at = runs_of(variant.data, variant.tiling)
-    new_gains, new_scales = scratch_of(variant.tiling, 2), scales_of(variant.tiling.arithmetic)
-    fill_gains, split_pairs = gains_of(variant.weights, variant.tiling), _pair_splitter(variant)
-    inverse_rms = inverse_rms_of(variant.tiling, add_square)
-    transform, fetch_ahead = transform_of(variant, norm), prefetcher(variant.tiling, group)
-    copy = _pass_through(variant, 0, variant.width, norm=False)
-    splits_gains = norm and variant.interleaved
+    walk_tokens = walk(variant, _visitor_of)
 
     @njit
-    def visit(
-        call: Call, addresses: int, index: int, run: Run, cos: Any, sin: Any, gains: Any
-    ) -> None:
-        part, place = part_at(call, index), run
-        if part.block_size:
-            slot = read_index(addresses, read_job(call.job).slots, 0, 0, run.token)
-            place = Run(slot // part.block_size, slot % part.block_size, 0, run.length)
-        length = run.length if place.batch >= 0 else 0
-        source = rows_at(addresses, part, part.source, run, False)
-        target = rows_at(addresses, part, part.target, place, call.streaming)
-        gain, scales = every(gains, index, 0), new_scales()
-        if part.copied:
-            for row in range(length):
-                fetch_ahead(part, part.source, source, run, row)
-                copy(source, target, row, 1.0, gain)
-            return
-        for start in range(0, length, group):
-            count = least(group, length - start)
-            if norm:
-                inverse_rms(skip(source, start), count, call.eps, scales)
-            for row in range(count):
-                fetch_ahead(part, part.source, source, run, start + row)
-                scale = get(scales, row) if norm else 1.0
-                transform(source, target, start + row, scale, gain, cos, sin)
-
-    walk_tokens = walk(variant, visit)
-
-    @njit
-    def work(call: Call, addresses: int, first: int, last: int) -> None:
-        gains = new_gains()
-        fill_gains(call, addresses, gains)
-        if splits_gains:
-            split_pairs(gains)
-        walk_tokens(call, addresses, first, last, gains)
+    def work(job: int, first: int, last: int) -> None:
+        walk_tokens(job, first, last, 0)
 
     return kernel_of(work)
 
 
-def transform_of(variant: HeadVariant, norm: bool) -> Compiled:
-    """Makes a function that scales one head if `norm`, turns it and stores it.
-
-    The gain's pairs are in halves, whatever the head's pairing.
-    """
-    start, pairs, after = variant.pieces
-    lanes = variant.tiling.lanes
-    paired, in_halves = _pairings(variant)
-    rounded = rounding_to(variant.data.dtype if variant.round_before_weight else None)
-    pass_before = _pass_through(variant, 0, start, norm)
-    pass_after = _pass_through(variant, variant.width - after, after, norm)
-
-    @njit
-    def transform(
-        source: Any, target: Any, row: int, scale: float, gain: Any, cos: Any, sin: Any
-    ) -> None:
-        if start:
-            pass_before(source, target, row, scale, gain)
-        for pair in range(0, pairs, lanes):
-            a, b = paired(source)[row, pair]
-            if norm:
-                gain_a, gain_b = in_halves(gain)[0, pair]
-                a, b = rounded(a * scale) * gain_a, rounded(b * scale) * gain_b
-            c, s = cos[row, pair], sin[row, pair]
-            paired(target)[row, pair] = fma(a, c, -(b * s)), fma(b, c, a * s)
-        if after:
-            pass_after(source, target, row, scale, gain)
-
-    return transform
-
-
-def _pairings(variant: HeadVariant) -> tuple[Compiled, Compiled]:
-    """Makes functions from rows to their turned channels: paired as in a head, and in halves."""
-    start, pairs, _ = variant.pieces
-    return window(start, pairs, Pairing(variant.interleaved)), window(start, pairs, Pairing(False))
-
-
-def _pair_splitter(variant: HeadVariant) -> Compiled:
-    """Makes a function that moves both gains' pairs into halves, once instead of for each head."""
-    pairs, lanes = variant.pairs, variant.tiling.lanes
-    new_row, (paired, in_halves) = scratch_of(variant.tiling), _pairings(variant)
+@lru_cache
+def _visitor_of(variant: PartVariant) -> Compiled:
+    data, cut, bundle = variant.data, variant.cut, bundle_of(variant)
+    norm = variant.weight is not None
+    has_matrices = norm and variant.pairs > 0
+    source_at = spans_of(data, cut)
+    target_at = spans_of(data._replace(dtype=variant.cache or data.dtype), cut)
+    new_gain, fill_gain = gain_of(variant, variant.pieces)
+    new_matrices, fill_matrices = matrices_of(variant)
+    measure, (_, new_inverses) = measure_of(cut), bundle_scratch(cut.arithmetic)
+    transform, (lead_of, fetch_ahead) = transform_of(variant), prefetcher(data, cut)
 
     @njit
-    def split_pairs(gains: Any) -> None:
-        spare = in_halves(new_row())
-        for row in range(2):
-            for pair in range(0, pairs, lanes):
-                spare[0, pair] = paired(gains)[row, pair]
-            for pair in range(0, pairs, lanes):
-                in_halves(gains)[row, pair] = spare[0, pair]
+    def visit(part: HeadPart, tile: Tile, angles: Any) -> None:
+        job, lead = read_job(tile.job), lead_of(part, part.source, tile)
+        gain, inverses, folded = new_gain(), new_inverses(), False
+        matrices = new_matrices() if has_matrices else angles
+        if norm:
+            fill_gain(part.weight, job.weight_offset, gain)
+        if has_matrices:
+            folded = fill_matrices(angles, tile.length, gain, matrices)
+        for nth in range(span_count(part, tile)):
+            span = span_at(part, tile, nth)
+            place = _place_of(job.slots, part, span)
+            source = source_at(part, part.source, span, False)
+            target = target_at(part, part.target, place, part.streaming)
+            matrix = every(matrices, span.token - tile.token, part.along_tokens)
+            for first in range(0, place.length, bundle):
+                count = least(bundle, span.length - first)
+                if norm:
+                    measure(skip(source, first), count, job.eps, inverses)
+                for row in range(first, first + count):
+                    fetch_ahead(lead, source, row)
+                    factors = get(inverses, row - first), gain, folded, load_scale(part.scale, row)
+                    transform(source, target, row, matrix, factors)
+        free_scratch()
 
-    return split_pairs
+    return visit
 
 
-def _pass_through(variant: HeadVariant, start: int, length: int, norm: bool) -> Compiled:
-    """Makes a function that stores one head's channels that do not turn."""
-    lanes = variant.tiling.lanes
-    piece = window(start, length)
-    rounded = rounding_to(variant.data.dtype if variant.round_before_weight else None)
-
-    @njit
-    def pass_through(source: Any, target: Any, row: int, scale: float, gain: Any) -> None:
-        for column in range(0, length, lanes):
-            if norm:
-                normalized = rounded(piece(source)[row, column] * scale)
-                piece(target)[row, column] = normalized * piece(gain)[0, column]
-            else:
-                copy_bits(piece(source), piece(target), row, column)
-
-    return pass_through
+@njit
+def _place_of(slots: Any, part: HeadPart, span: Span) -> Span:
+    """Where a span goes in the target. It has no rows if its token is padding."""
+    if not part.block_size:
+        return span
+    slot = read_index(slots, 0, 0, span.token)
+    length = span.length if slot >= 0 else 0
+    return Span(slot // part.block_size, slot % part.block_size, 0, length)

@@ -1,59 +1,48 @@
-"""The pieces of RMSNorm that the row and head kernels share."""
+"""The steps of RMSNorm and its gradient, which the row and head kernels share."""
 
+import math
 from typing import Any
 
+from numbarope_cpu.kernels.calls import least
+from numbarope_cpu.primitives.conversions import rounding_to
 from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
-from numbarope_cpu.primitives.rows import get, put, scratch_of
-from numbarope_cpu.primitives.vectors import fma, rsqrt, sum_lanes, zeros_of
-from numbarope_cpu.variants import MAX_GROUP, Tiling
+from numbarope_cpu.primitives.reductions import SQUARE, narrowed_sum, sum_each
+from numbarope_cpu.primitives.rows import skip
+from numbarope_cpu.primitives.scratch import scratch_of
+from numbarope_cpu.primitives.vectors import filled, fma, polynomial, shift_bits, sqrt, where
+from numbarope_cpu.variants import MAX_BUNDLE, Cut, PartVariant, RowVariant
 
 # A lane adds this many terms in a row. Longer running sums would miss the error bound.
 _BLOCK_VECTORS = 16
-
-
-@lru_cache
-def scales_of(arithmetic: str) -> Compiled:
-    """Makes scratch for one number for each row of a group."""
-    return scratch_of(Tiling(arithmetic, MAX_GROUP, MAX_GROUP))
-
-
-@lru_cache
-def inverse_rms_of(tiling: Tiling, add_term: Compiled) -> Compiled:
-    """Makes a function that puts `1 / rms` of each of the first `count` rows in `scales`."""
-    sum_of_squares = row_sum(tiling, add_term)
-    inv_width = 1 / tiling.length
-
-    @njit
-    def inverse_rms(source: Any, count: int, eps: float, scales: Any) -> None:
-        scales[0, 0] = 1.0
-        for row in range(count):
-            put(scales, row, sum_of_squares(source, row))
-        scales[0, 0] = rsqrt(fma(scales[0, 0], inv_width, eps))
-
-    return inverse_rms
+# The fraction's bits, the exponent's bias, and the Taylor terms that bring exp within an epsilon.
+_FLOATS = {"float32": (23, 127, 8), "float64": (52, 1023, 14)}
+# ln 2 in two parts, the first short enough to multiply exactly.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
 
 @njit
-def add_square(total: Any, source: Any, row: int, column: int) -> Any:
-    values = source[row, column]
+def sum_of_squares(values: Any, total: Any) -> Any:
+    """Lane by lane."""
     return fma(values, values, total)
 
 
-def row_sum(tiling: Tiling, add_term: Compiled) -> Compiled:
-    """Makes `total(operands, row)`, which sums a row's terms in fixed blocks and then pairwise."""
-    arithmetic, width, lanes, _ = tiling
+def row_sum(cut: Cut, add_term: Compiled) -> Compiled:
+    """Makes `total(operands, row)`, which sums a row's terms in fixed blocks and then pairwise.
+
+    It calls `add_term(total, operands, row, column)` for each vector, and leaves `SQUARE` lanes.
+    """
+    arithmetic, width, lanes, _ = cut
     block_width = _BLOCK_VECTORS * lanes
     blocks = -(-width // block_width)
-    zeros = zeros_of(arithmetic, lanes)
-    block_sums = scratch_of(tiling._replace(length=blocks))
+    everywhere = filled(arithmetic, lanes)
+    new_waiting = scratch_of(Cut(arithmetic, SQUARE, SQUARE), blocks.bit_length())
 
     @njit
     def block_sum(operands: Any, row: int, start: int) -> Any:
-        total = zeros()
-        stop = start + block_width if start + block_width < width else width
-        for column in range(start, stop, lanes):
+        total = everywhere(-0.0)
+        for column in range(start, least(start + block_width, width), lanes):
             total = add_term(total, operands, row, column)
-        return sum_lanes(total)
+        return narrowed_sum(total)
 
     @njit
     def one_block(operands: Any, row: int) -> Any:
@@ -61,27 +50,115 @@ def row_sum(tiling: Tiling, add_term: Compiled) -> Compiled:
 
     @njit
     def many_blocks(operands: Any, row: int) -> Any:
-        sums = block_sums()
+        # Sums of 1, 2, 4... blocks wait for a partner, and merge as the bits of a counter carry.
+        waiting, depth = new_waiting(), 0
         for block in range(blocks):
-            put(sums, block, block_sum(operands, row, block * block_width))
-        count = blocks
-        while count > 1:
-            kept = (count + 1) >> 1
-            for block in range(count - kept):
-                put(sums, block, get(sums, block) + get(sums, block + kept))
-            count = kept
-        return get(sums, 0)
+            total, carries = block_sum(operands, row, block * block_width), block
+            while depth and (carries & 1 or block == blocks - 1):
+                depth, carries = depth - 1, carries >> 1
+                total = waiting[depth, 0] + total
+            waiting[depth, 0] = total
+            depth += 1
+        return waiting[0, 0]
 
     return one_block if blocks == 1 else many_blocks
 
 
-@njit
-def times_gain(values: Any, gain: Any, column: int) -> Any:
-    """`gain` is a weight, as one row, and its offset."""
-    weight, weight_offset = gain
-    return values * (weight[0, column] + weight_offset)
+@lru_cache
+def bundle_scratch(arithmetic: str) -> tuple[Compiled, Compiled]:
+    """Makes scratch for a bundle's sums of squares, and for its inverse RMS."""
+    squares, inverses = Cut(arithmetic, SQUARE, SQUARE), Cut(arithmetic, MAX_BUNDLE, SQUARE)
+    return scratch_of(squares, MAX_BUNDLE), scratch_of(inverses)
 
 
 @njit
-def times_one(values: Any, gain: Any, column: int) -> Any:
-    return values
+def inverse_rms(squares: Any, count: int, inv_width: float, eps: float, inverses: Any) -> None:
+    """Puts `1 / rms` in `inverses` for the first `count` rows of `squares`."""
+    for spare in range(count, (count + SQUARE - 1) & -SQUARE):
+        squares[spare, 0] = 1.0
+    for first in range(0, count, SQUARE):
+        inverses[0, first] = 1.0 / sqrt(fma(sum_each(skip(squares, first)), inv_width, eps))
+
+
+@lru_cache
+def measure_of(cut: Cut) -> Compiled:
+    """Makes a function that puts `1 / rms` of each of the first `count` rows in `inverses`."""
+    row_squares, (new_squares, _) = row_sum(cut, _add_square), bundle_scratch(cut.arithmetic)
+    inv_width = 1 / cut.length
+
+    @njit
+    def measure(source: Any, count: int, eps: float, inverses: Any) -> None:
+        squares = new_squares()
+        for row in range(count):
+            squares[row, 0] = row_squares(source, row)
+        inverse_rms(squares, count, inv_width, eps, inverses)
+
+    return measure
+
+
+@njit
+def _add_square(total: Any, source: Any, row: int, column: int) -> Any:
+    return sum_of_squares(source[row, column], total)
+
+
+@njit
+def load_gain(weight: Any, row: int, column: int) -> Any:
+    """`weight` is its rows and their offset. An offset of -0.0 compiles to nothing."""
+    rows, offset = weight
+    return rows[row, column] + offset
+
+
+@njit
+def unit_gain(weight: Any, row: int, column: int) -> float:
+    """Stands for `load_gain` where there is no weight."""
+    return 1.0
+
+
+def before_weight_of(variant: RowVariant | PartVariant) -> Compiled:
+    """Makes a function from normalised values to what the gain multiplies."""
+    return rounding_to(variant.data.dtype if variant.round_before_weight else None)
+
+
+def normalize_of(variant: RowVariant | PartVariant) -> Compiled:
+    before_weight = before_weight_of(variant)
+
+    @njit
+    def normalize(values: Any, inv_rms: float, gain: Any) -> Any:
+        return before_weight(values * inv_rms) * gain
+
+    return normalize
+
+
+@lru_cache
+def silu_of(arithmetic: str) -> Compiled:
+    fraction, bias, terms = _FLOATS[arithmetic]
+    exp_series = polynomial([1 / math.factorial(n) for n in range(terms)])
+    # Adding this rounds to an integer, and leaves it in the low bits with an exponent's bias.
+    rounder, to_twos, lowest = 1.5 * 2**fraction + bias, 1 / math.log(2), -bias * math.log(2)
+
+    @njit
+    def exp(x: Any) -> Any:
+        """For x up to 0. A result below the normal range is 0."""
+        x = where(x < lowest, lowest, x)
+        biased = fma(x, to_twos, rounder)
+        twos = biased - rounder
+        rest = fma(twos, -_LN2_LOW, fma(twos, -_LN2_HIGH, x))
+        return exp_series(rest) * shift_bits(biased, fraction)
+
+    @njit
+    def silu(gate: Any) -> tuple[Any, Any]:
+        """`gate · sigmoid(gate)` and its slope."""
+        # exp(-|gate|) can be subnormal where the result is not, so its root is applied twice.
+        root = exp(abs(gate) * -0.5)
+        share, rest = where(gate < 0.0, root, 1.0), where(gate < 0.0, 1.0, root)
+        total = fma(root, root, 1.0)
+        slope = fma(gate * rest, rest / total, 1.0) * share * share / total
+        return gate * share * share / total, slope
+
+    return silu
+
+
+@njit
+def input_gradient(normalized: Any, gained: Any, overlap: float, inv_rms: float) -> Any:
+    """`gained` is upstream times gain, and `overlap` the row's mean of `gained * normalized`."""
+    return fma(normalized, -overlap, gained) * inv_rms

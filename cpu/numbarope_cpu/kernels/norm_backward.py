@@ -1,85 +1,86 @@
-"""The backward step of RMSNorm, which the row and head backward kernels share."""
+"""The backward pass of RMSNorm, which the row and head backward kernels share."""
 
 from typing import Any
 
-from numbarope_cpu.arguments import ABSENT, Array, Call
-from numbarope_cpu.kernels.calls import locate
-from numbarope_cpu.kernels.norm import add_square, inverse_rms_of, row_sum, scales_of
-from numbarope_cpu.primitives.jit import Compiled, njit
-from numbarope_cpu.primitives.rows import get, prefetch, rounding_to, rows_of
+from numbarope_cpu.kernels.norm import (
+    before_weight_of,
+    bundle_scratch,
+    input_gradient,
+    load_gain,
+    measure_of,
+    row_sum,
+    unit_gain,
+)
+from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
+from numbarope_cpu.primitives.reductions import sum_lanes
+from numbarope_cpu.primitives.rows import Place, rows_of
+from numbarope_cpu.primitives.scratch import get
 from numbarope_cpu.primitives.vectors import fma
-from numbarope_cpu.variants import Format, Variant, group_of
+from numbarope_cpu.variants import Cut, Format, PartVariant, RowVariant
 
 
-def norm_backward_of(variant: Variant, gained: Compiled, has_residual: bool) -> Compiled:
-    """Makes a function that writes the gradients of a group of rows.
+def norm_backward_of(variant: RowVariant | PartVariant, store: Compiled) -> Compiled:
+    """Makes a function that works out the gradients of a bundle of rows.
 
-    With `n = x / rms` and `g = upstream · gain`, the input's gradient is
-    `(g − n · mean(g · n)) / rms`, and the weight's is the sum of `upstream · n` over rows.
+    It calls `store(outputs, row, column, gradient, norm)` for each vector, and adds the weight's
+    gradient to `partial`, which is some rows and whether they exist.
     """
-    arithmetic, width, lanes, _ = variant.tiling
-    ahead, inv_width = group_of(variant), 1 / width
-    new_scales, inverse_rms = scales_of(arithmetic), inverse_rms_of(variant.tiling, add_square)
-    rounded = rounding_to(variant.data.dtype if variant.round_before_weight else None)
+    arithmetic, width, lanes, _ = variant.cut
+    inv_width, measure, (_, new_inverses) = (
+        1 / width,
+        measure_of(variant.cut),
+        bundle_scratch(arithmetic),
+    )
+    before_weight, gain_at = before_weight_of(variant), load_gain if variant.weight else unit_gain
 
     @njit
-    def add_product(total: Any, operands: Any, row: int, column: int) -> Any:
-        source, scale, upstream, gain = operands
-        return fma(gained(upstream[row, column], gain, column), source[row, column] * scale, total)
+    def add_overlap(total: Any, operands: Any, row: int, column: int) -> Any:
+        source, inv_rms, upstream, weight = operands
+        gained = upstream[row, column] * gain_at(weight, row, column)
+        return fma(gained, source[row, column] * inv_rms, total)
 
-    projection = row_sum(variant.tiling, add_product)
+    row_overlap = row_sum(variant.cut, add_overlap)
 
     @njit
     def norm_backward(
-        count: int,
-        eps: float,
-        source: Any,
-        upstream: Any,
-        gain: Any,
-        residual: Any,
-        target: Any,
-        partial: Any,
+        count: int, eps: float, source: Any, upstream: Any, weight: Any, outputs: Any, partial: Any
     ) -> None:
         sums, wanted = partial
-        scales = new_scales()
-        inverse_rms(source, count, eps, scales)
+        inverses = new_inverses()
+        measure(source, count, eps, inverses)
         for row in range(count):
-            scale = get(scales, row)
-            mean = projection((source, scale, upstream, gain), row) * inv_width
+            inv_rms = get(inverses, row)
+            overlap = sum_lanes(row_overlap((source, inv_rms, upstream, weight), row)) * inv_width
             for column in range(0, width, lanes):
-                prefetch(source, row + ahead, column)
-                prefetch(upstream, row + ahead, column)
-                normalized, incoming = source[row, column] * scale, upstream[row, column]
-                outgoing = fma(normalized, -mean, gained(incoming, gain, column)) * scale
-                target[row, column] = outgoing + residual[row, column] if has_residual else outgoing
+                normalized, incoming = source[row, column] * inv_rms, upstream[row, column]
+                gain, weighed = gain_at(weight, row, column), before_weight(normalized)
+                gradient = input_gradient(normalized, incoming * gain, overlap, inv_rms)
+                store(outputs, row, column, gradient, weighed * gain)
                 if wanted:
-                    sums[0, column] = fma(incoming, rounded(normalized), sums[0, column])
+                    sums[row, column] = fma(incoming, weighed, sums[row, column])
 
     return norm_backward
 
 
-def partials_of(variant: Variant) -> tuple[Compiled, Compiled]:
-    """Makes `partial_at`, for a share's weight gradient and whether it exists, and `clear`."""
-    arithmetic, width, lanes, _ = variant.tiling
-    rows = rows_of(Format(arithmetic, dense=True), variant.tiling)
+@lru_cache
+def partials_of(cut: Cut) -> tuple[Compiled, Compiled]:
+    """Makes `partial_at`, from a place to rows of partial gradients and whether they exist.
+
+    The second function sets the first `count` of them to zero.
+    """
+    arithmetic, width, lanes, _ = cut
+    rows = rows_of(Format(arithmetic, dense=True), cut)
 
     @njit
-    def partial_at(addresses: int, partials: Array, share: int) -> Any:
-        return rows(
-            locate(addresses, partials, 0, 0, share), 0, 0, False
-        ), partials.address != ABSENT
+    def partial_at(place: Place, offset: int) -> Any:
+        address, stride, step, _ = place
+        return rows((address + offset, stride, step, 0)), address != 0
 
     @njit
-    def clear(partial: Any) -> None:
+    def clear(partial: Any, count: int) -> None:
         sums, wanted = partial
-        if wanted:
+        for row in range(count if wanted else 0):
             for column in range(0, width, lanes):
-                sums[0, column] = 0.0
+                sums[row, column] = 0.0
 
     return partial_at, clear
-
-
-@njit
-def share_of(call: Call, share: int, total: int) -> tuple[int, int]:
-    """The rows or tokens of one share. They depend on shapes alone, not on threads."""
-    return share * total // call.units, (share + 1) * total // call.units

@@ -1,25 +1,40 @@
 """The walk over tokens and heads that the forward and backward head kernels share.
 
 Tokens are taken in tiles, whose angles are worked out first. Each part of a tile is then cut into
-runs of evenly spaced rows: one token's heads, or one head's tokens, whichever follows memory.
+spans of evenly spaced rows: one token's heads, or one head's tokens, whichever follows memory.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numbarope_cpu.arguments import ABSENT, Array, Call, HeadJob, HeadPart, size_of
-from numbarope_cpu.kernels.angles import angles_of
+from numbarope._plan import ITEMSIZE
+from numbarope_cpu.arguments import Array, HeadJob, HeadPart, size_of
 from numbarope_cpu.kernels.calls import least, locate
+from numbarope_cpu.kernels.rotation import angles_of
 from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
-from numbarope_cpu.primitives.rows import every, moved, prefetch, rows_of, scratch_of, skip
+from numbarope_cpu.primitives.rows import moved, prefetch, rows_of
 from numbarope_cpu.primitives.scalars import reader_of
-from numbarope_cpu.variants import Format, HeadVariant, Tiling
+from numbarope_cpu.primitives.scratch import free_scratch, scratch_of
+from numbarope_cpu.variants import Cut, Format, HeadVariant, PartVariant, tile_of
 
 read_job, _read_part = reader_of(HeadJob), reader_of(HeadPart)
 _JOB_SIZE, _PART_SIZE = size_of(HeadJob), size_of(HeadPart)
+# Two bundles: the whole of the next one is summed at once, and must have arrived by then.
+_AHEAD_BYTES = 8192
 
 
-class Run(NamedTuple):
-    """Where a run's first row is, and how many rows it has."""
+class Tile(NamedTuple):
+    job: int
+    """An address."""
+    batch: int
+    token: int
+    length: int
+    share: int
+    """Backward, the share that these tokens belong to."""
+
+
+class Span(NamedTuple):
+    """Where a span's first row is, and how many rows it has."""
 
     batch: int
     token: int
@@ -28,119 +43,106 @@ class Run(NamedTuple):
 
 
 @njit
-def part_at(call: Call, index: int) -> Any:
-    return _read_part(call.job + _JOB_SIZE + index * _PART_SIZE)
+def part_at(job: int, index: int) -> Any:
+    return _read_part(job + _JOB_SIZE + index * _PART_SIZE)
 
 
-def walk(variant: HeadVariant, visit: Compiled) -> Compiled:
-    """Makes `walk_tokens(call, addresses, first, last, state)`, over tokens of the whole batch.
+@njit
+def span_count(part: HeadPart, tile: Tile) -> int:
+    return part.heads if part.along_tokens else tile.length
 
-    It calls `visit(call, addresses, index, run, cos, sin, state)` for each run of part `index`.
+
+@njit
+def span_at(part: HeadPart, tile: Tile, nth: int) -> Span:
+    if part.along_tokens:
+        return Span(tile.batch, tile.token, nth, tile.length)
+    return Span(tile.batch, tile.token + nth, 0, part.heads)
+
+
+def walk(variant: HeadVariant, visitor_of: Callable[[PartVariant], Compiled]) -> Compiled:
+    """Makes `walk_tokens(job, first, last, share)`, over tokens of the whole batch.
+
+    It calls `visit(part, tile, angles)` for each part of each tile. `angles` has a row for
+    each token: its cos and then its sin.
     """
-    tile = variant.tile
-    pairs = variant.tiling._replace(length=variant.pairs)
-    angle_rows, fill_angles = scratch_of(pairs, tile), angles_of(variant.tables, pairs)
+    cut, tile_length = variant.parts[0].pair_cut, tile_of(variant.parts[0])
+    rotates, fill_angles = cut.length > 0, angles_of(variant.tables, cut)
+    new_angles = scratch_of(cut._replace(length=2 * cut.padded), tile_length)
+    visit = _by_variant([visitor_of(part) for part in variant.parts])
 
     @njit
-    def walk_tokens(call: Call, addresses: int, first: int, last: int, state: Any) -> None:
-        job = read_job(call.job)
-        pair_axes = call.job + _JOB_SIZE + job.parts * _PART_SIZE
-        cos, sin = angle_rows(), angle_rows()
+    def walk_tokens(address: int, first: int, last: int, share: int) -> None:
+        job, angles = read_job(address), new_angles()
         while first < last:
-            batch, start = first // job.tokens, first % job.tokens
-            count = least(tile, least(job.tokens - start, last - first))
-            for row in range(count):
-                cos_row, sin_row = every(cos, row, 0), every(sin, row, 0)
-                fill_angles(
-                    addresses,
-                    job.angles,
-                    pair_axes,
-                    call.offset,
-                    batch,
-                    start + row,
-                    cos_row,
-                    sin_row,
-                )
+            batch, token = first // job.tokens, first % job.tokens
+            length = least(tile_length, least(job.tokens - token, last - first))
+            if rotates:
+                for row in range(length):
+                    fill_angles(job.angles, batch, token + row, angles, row)
+            tile = Tile(address, batch, token, length, share)
             for index in range(job.parts):
-                part = part_at(call, index)
-                along = part.along_tokens
-                for nth in range(part.heads if along else count):
-                    row, head, length = (0, nth, count) if along else (nth, 0, part.heads)
-                    run = Run(batch, start + row, head, length)
-                    visit(
-                        call,
-                        addresses,
-                        index,
-                        run,
-                        every(cos, row, along),
-                        every(sin, row, along),
-                        state,
-                    )
-            first += count
+                visit(part_at(address, index), tile, angles)
+            first += length
+        free_scratch()
 
     return walk_tokens
 
 
-@lru_cache
-def runs_of(stored: Format, tiling: Tiling) -> Compiled:
-    """Makes a function that finds a run's rows in one of a part's arrays."""
-    data = rows_of(stored, tiling)
+def _by_variant(visitors: Sequence[Compiled]) -> Compiled:
+    *others, visit_last = visitors
+    if not others:
+        return visit_last
+    last, visit_other = len(others), _by_variant(others)
 
     @njit
-    def rows_at(addresses: int, part: HeadPart, array: Array, run: Run, streaming: int) -> Any:
-        strides = array.strides
-        address = locate(addresses, array, run.batch, run.token, run.head)
+    def visit(part: HeadPart, tile: Tile, angles: Any) -> None:
+        if part.variant == last:
+            visit_last(part, tile, angles)
+        else:
+            visit_other(part, tile, angles)
+
+    return visit
+
+
+@lru_cache
+def spans_of(stored: Format, cut: Cut) -> Compiled:
+    """Makes a function that finds a span's rows in one of a part's arrays."""
+    rows = rows_of(stored, cut)
+
+    @njit
+    def rows_at(part: HeadPart, array: Array, span: Span, streaming: int) -> Any:
+        address, strides = locate(array, span.batch, span.token, span.head), array.strides
         stride = strides.middle if part.along_tokens else strides.inner
-        return data(address, stride, strides.step, streaming)
+        return rows((address, stride, strides.step, streaming))
 
     return rows_at
 
 
 @lru_cache
-def prefetcher(tiling: Tiling, group: int) -> Compiled:
-    """Makes a function that starts fetching the row that will be read a group after `row`."""
-    width, lanes = tiling.length, tiling.lanes
+def prefetcher(stored: Format, cut: Cut) -> tuple[Compiled, Compiled]:
+    """Makes `lead_of(part, array, tile)`, and `fetch_ahead(lead, rows, row)`.
+
+    The second starts fetching the row that will be read some way after `row`, in a later span too.
+    """
+    width, lanes = cut.length, cut.lanes
+    rows_ahead = max(1, _AHEAD_BYTES // (width * ITEMSIZE[stored.dtype]))
 
     @njit
-    def fetch_ahead(part: HeadPart, array: Array, rows: Any, run: Run, row: int) -> None:
-        ahead = row + least(group, run.length)
-        if ahead >= run.length:
-            to_next_run = array.strides.inner if part.along_tokens else array.strides.middle
-            rows, ahead = moved(rows, to_next_run), ahead - run.length
+    def lead_of(part: HeadPart, array: Array, tile: Tile) -> tuple[int, int, int]:
+        """The first row whose lead is a span further, and the bytes of lead before and after."""
+        _, to_span, to_row, _ = array.strides
+        if part.along_tokens:
+            to_span, to_row = to_row, to_span
+        length = span_at(part, tile, 0).length
+        spans, rows = rows_ahead // length, rows_ahead % length
+        near = spans * to_span + rows * to_row
+        return length - rows, near, near + to_span - length * to_row
+
+    @njit
+    def fetch_ahead(lead: tuple[int, int, int], rows: Any, row: int) -> None:
+        wrap, near, far = lead
+        ahead = moved(rows, near if row < wrap else far)
         for column in range(0, width, lanes):
-            prefetch(rows, ahead, column)
+            prefetch(ahead, row, column)
 
-    return fetch_ahead
-
-
-@lru_cache
-def gains_of(weights: tuple[Format, Format] | None, tiling: Tiling) -> Compiled:
-    """Makes a function that writes the gains of the first two parts to two rows of scratch."""
-    if weights is None:
-        return njit(lambda call, addresses, gains: None)
-    fill_q, fill_k = (_gain_of(weight, tiling) for weight in weights)
-
-    @njit
-    def fill_gains(call: Call, addresses: int, gains: Any) -> None:
-        job = read_job(call.job)
-        fill_q(addresses, job.q_weight, call.weight_offset, gains)
-        fill_k(addresses, job.k_weight, call.weight_offset, skip(gains, 1))
-
-    return fill_gains
-
-
-@lru_cache
-def _gain_of(stored: Format, tiling: Tiling) -> Compiled:
-    width, lanes = tiling.length, tiling.lanes
-    weight_rows = rows_of(stored, tiling)
-
-    @njit
-    def fill_gain(addresses: int, array: Array, weight_offset: float, gain: Any) -> None:
-        weight = weight_rows(locate(addresses, array, 0, 0, 0), 0, array.strides.step, False)
-        for column in range(0, width, lanes):
-            if array.address == ABSENT:
-                gain[0, column] = 1.0
-            else:
-                gain[0, column] = weight[0, column] + weight_offset
-
-    return fill_gain
+    return lead_of, fetch_ahead

@@ -1,16 +1,17 @@
 """IR that moves one vector of bits to or from memory: whole, as a tail, or element by element."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from numbarope_cpu.arguments import CACHE_LINE
+from numbarope_cpu.arguments import CACHE_LINE, MIN_STREAMED_BYTES
 from numbarope_cpu.primitives.vectors import I32, I64, shuffle
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """`lanes` neighbouring elements of a row. Those past the row's end don't exist."""
 
     pointer: Any
@@ -20,90 +21,103 @@ class Span(NamedTuple):
     element: Any
     lanes: int
     tail: int
-    """How many elements the row's last span has, if fewer than `lanes`. Otherwise 0."""
+    """How many elements the row's last extent has, if fewer than `lanes`. Otherwise 0."""
     is_whole: Any
-    """False at run time in that last span."""
+    """False at run time in that last extent."""
+    alignment: int
+    """Of `pointer` and of the tail's bytes, whenever stores are streaming."""
+    at_once: int
+    """The lanes of one store. LLVM would spend an instruction on joining narrow registers."""
 
 
-def load(builder: Any, span: Span) -> Any:
+def load(builder: Any, extent: Extent) -> Any:
     """Lanes past the row's end read as zero."""
-    result = cgutils.alloca_once(builder, ir.VectorType(span.element, span.lanes))
+    result = cgutils.alloca_once(builder, ir.VectorType(extent.element, extent.lanes))
 
     def emit(count: int) -> None:
-        vector = ir.VectorType(span.element, count)
-        if span.step is None:
-            pointer = builder.bitcast(span.pointer, vector.as_pointer())
+        vector = ir.VectorType(extent.element, count)
+        if extent.step is None:
+            pointer = builder.bitcast(extent.pointer, vector.as_pointer())
         else:
             pointer = cgutils.alloca_once(builder, vector)
-            _each_element(builder, span, pointer, count, gather=True)
-        bits = builder.load(pointer, align=span.element.width // 8)
-        builder.store(shuffle(builder, bits, [min(i, count) for i in range(span.lanes)]), result)
+            _each_element(builder, extent, pointer, count, gather=True)
+        bits = builder.load(pointer, align=extent.element.width // 8)
+        builder.store(shuffle(builder, bits, [min(i, count) for i in range(extent.lanes)]), result)
 
-    _whole_or_tail(builder, span, emit)
+    _whole_or_tail(builder, extent, emit)
     return builder.load(result)
 
 
-def store(builder: Any, spans: Sequence[Span], vectors: Sequence[Any], streaming: Any) -> None:
-    """The spans differ only in place. Lanes past the row's end are dropped.
+def store(builder: Any, extents: Sequence[Extent], vectors: Sequence[Any], streaming: Any) -> None:
+    """The extents differ only in place. Lanes past the row's end are dropped.
 
     They share one test of `streaming` (see `Rows`): with a branch between them, the second
     vector's operands would stay in registers, or spill, until the first is stored.
     """
-    first = spans[0]
+    first = extents[0]
 
     def store_each(count: int, streams: bool) -> None:
-        for span, bits in zip(spans, vectors, strict=True):
-            _store_one(builder, span, shuffle(builder, bits, range(count)), streams)
+        for extent, bits in zip(extents, vectors, strict=True):
+            _store_one(builder, extent, shuffle(builder, bits, range(count)), streams)
 
-    if first.tail or first.step is not None:
-        _whole_or_tail(builder, first, lambda count: store_each(count, streams=False))
+    def emit(count: int) -> None:
+        if first.step is not None or first.alignment < MIN_STREAMED_BYTES:
+            store_each(count, streams=False)
+            return
+        with builder.if_else(streaming) as (past_the_cache, through_it):
+            with past_the_cache:
+                store_each(count, streams=True)
+            with through_it:
+                store_each(count, streams=False)
+
+    _whole_or_tail(builder, first, emit)
+
+
+def _store_one(builder: Any, extent: Extent, bits: Any, streams: bool) -> None:
+    count, itemsize = bits.type.count, extent.element.width // 8
+    if extent.step is not None:
+        _each_element(
+            builder, extent, cgutils.alloca_once_value(builder, bits), count, gather=False
+        )
         return
-    with builder.if_else(streaming) as (past_the_cache, through_it):
-        with past_the_cache:
-            store_each(first.lanes, streams=True)
-        with through_it:
-            store_each(first.lanes, streams=False)
+    for first in range(0, count, extent.at_once):
+        piece = shuffle(builder, bits, range(first, min(first + extent.at_once, count)))
+        pointer = builder.gep(extent.pointer, [I64(first * itemsize)])
+        pointer = builder.bitcast(pointer, piece.type.as_pointer())
+        alignment = math.gcd(extent.alignment, first * itemsize) if streams else itemsize
+        instruction = builder.store(piece, pointer, align=alignment)
+        if streams:
+            instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
-def _store_one(builder: Any, span: Span, bits: Any, streams: bool) -> None:
-    count, itemsize = bits.type.count, span.element.width // 8
-    if span.step is not None:
-        _each_element(builder, span, cgutils.alloca_once_value(builder, bits), count, gather=False)
-        return
-    pointer = builder.bitcast(span.pointer, bits.type.as_pointer())
-    if streams:
-        instruction = builder.store(bits, pointer, align=min(count * itemsize, CACHE_LINE))
-        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-    else:
-        builder.store(bits, pointer, align=itemsize)
-
-
-def prefetch(builder: Any, span: Span) -> None:
-    """Ask for the span's cache lines. An address outside any array is harmless."""
-    kind = ir.FunctionType(ir.VoidType(), [span.pointer.type, I32, I32, I32])
+def prefetch(builder: Any, extent: Extent) -> None:
+    """Ask for the extent's cache lines. An address outside any array is harmless."""
+    kind = ir.FunctionType(ir.VoidType(), [extent.pointer.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for offset in range(0, span.lanes * span.element.width // 8, CACHE_LINE):
+    for offset in range(0, extent.lanes * extent.element.width // 8, CACHE_LINE):
         read, every_level, data = I32(0), I32(3), I32(1)
-        builder.call(function, [builder.gep(span.pointer, [I64(offset)]), read, every_level, data])
+        builder.call(
+            function, [builder.gep(extent.pointer, [I64(offset)]), read, every_level, data]
+        )
 
 
-def _whole_or_tail(builder: Any, span: Span, emit: Callable[[int], None]) -> None:
-    if not span.tail:
-        emit(span.lanes)
+def _whole_or_tail(builder: Any, extent: Extent, emit: Callable[[int], None]) -> None:
+    if not extent.tail:
+        emit(extent.lanes)
         return
-    with builder.if_else(span.is_whole, likely=True) as (whole, tail):
+    with builder.if_else(extent.is_whole, likely=True) as (whole, tail):
         with whole:
-            emit(span.lanes)
+            emit(extent.lanes)
         with tail:
-            emit(span.tail)
+            emit(extent.tail)
 
 
-def _each_element(builder: Any, span: Span, staging: Any, count: int, gather: bool) -> None:
+def _each_element(builder: Any, extent: Extent, staging: Any, count: int, gather: bool) -> None:
     """The scalar loop for odd strides, between the row and a vector on the stack."""
-    elements = builder.bitcast(staging, span.element.as_pointer())
+    elements = builder.bitcast(staging, extent.element.as_pointer())
     with cgutils.for_range(builder, I64(count)) as loop:
         staged = builder.gep(elements, [loop.index])
-        stored = builder.gep(span.pointer, [builder.mul(loop.index, span.step)])
+        stored = builder.gep(extent.pointer, [builder.mul(loop.index, extent.step)])
         stored = builder.bitcast(stored, elements.type)
         source, target = (stored, staged) if gather else (staged, stored)
         builder.store(builder.load(source), target)

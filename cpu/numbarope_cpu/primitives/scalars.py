@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from numbarope_cpu.primitives.features import is_arm
 from numbarope_cpu.primitives.jit import Compiled, intrinsic
 from numbarope_cpu.primitives.vectors import I32, I64
 
@@ -69,6 +70,34 @@ def read_uint32(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def read_float32(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], ir.FloatType().as_pointer()))
+
+    return types.float32(types.int64), emit
+
+
+@intrinsic
+def write_float32(typing: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], ir.FloatType().as_pointer()))
+
+    return types.none(types.int64, types.float32), emit
+
+
+@intrinsic
+def rarely(typing: Any, condition: Any) -> Any:
+    """`condition`, with the hint to keep what it guards out of the usual path."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * 2)
+        expect = cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1")
+        return builder.call(expect, [args[0], cgutils.false_bit])
+
+    return types.boolean(types.boolean), emit
+
+
+@intrinsic
 def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     """Add to a shared counter, and return what it held."""
 
@@ -85,6 +114,9 @@ def poll(typing: Any, address: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         _on_x86(builder, "llvm.x86.sse2.pause")
+        if is_arm(context):
+            # Most cores ignore `yield`. An instruction barrier holds them about as long as `pause`.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], side_effect=True)
         return builder.load_atomic(builder.inttoptr(args[0], I64.as_pointer()), "acquire", 8)
 
     return types.int64(types.int64), emit

@@ -16,7 +16,13 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from numbarope_cpu.primitives.jit import Compiled, intrinsic
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-_ELEMENTS = {"float32": ir.FloatType(), "float64": ir.DoubleType(), "int64": I64}
+_ELEMENTS = {
+    "float32": ir.FloatType(),
+    "float64": ir.DoubleType(),
+    "int32": I32,
+    "int64": I64,
+    "boolean": ir.IntType(1),
+}
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -55,10 +61,14 @@ def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vector
     return shuffle(builder, single, [0] * vector.lanes)
 
 
-def _operands(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> list[Any]:
+def _vector_among(*operands: Any) -> Any:
+    return next((operand for operand in operands if isinstance(operand, Vector)), None)
+
+
+def _operands(context: Any, builder: Any, kinds: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     return [
-        as_vector(context, builder, value, given, signature.return_type)
-        for value, given in zip(args, signature.args, strict=True)
+        as_vector(context, builder, value, given, _vector_among(*kinds))
+        for value, given in zip(args, kinds, strict=True)
     ]
 
 
@@ -71,12 +81,22 @@ def call_llvm(builder: Any, name: str, args: Sequence[Any]) -> Any:
 
 
 def _define_operator(function: Any, on_floats: str | None, on_integers: str | None) -> None:
-    def result_type(left: Any, right: Any) -> Vector | None:
-        return left if isinstance(left, Vector) else right if isinstance(right, Vector) else None
+    """A comparison is named by its symbol, and gives a vector of booleans."""
+    compares = function in (operator.lt, operator.eq)
+
+    def result_type(left: Any, right: Any) -> Any:
+        vector = _vector_among(left, right)
+        return Vector("boolean", vector.lanes) if vector and compares else vector
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        instruction = on_integers if signature.return_type.element == "int64" else on_floats
-        return getattr(builder, str(instruction))(*_operands(context, builder, signature, args))
+        operands = _operands(context, builder, signature.args, args)
+        if isinstance(operands[0].type.element, ir.IntType):
+            instruction, compare = on_integers, builder.icmp_signed
+        else:
+            instruction, compare = on_floats, builder.fcmp_ordered
+        if compares:
+            return compare(instruction, *operands)
+        return getattr(builder, str(instruction))(*operands)
 
     type_callable(function)(lambda _: result_type)
     for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
@@ -86,12 +106,17 @@ def _define_operator(function: Any, on_floats: str | None, on_integers: str | No
 _define_operator(operator.add, "fadd", "add")
 _define_operator(operator.sub, "fsub", "sub")
 _define_operator(operator.mul, "fmul", "mul")
+_define_operator(operator.truediv, "fdiv", None)
 _define_operator(operator.and_, None, "and_")
 _define_operator(operator.lshift, None, "shl")
 _define_operator(operator.rshift, None, "ashr")
+_define_operator(operator.lt, "<", "<")
+_define_operator(operator.eq, "==", "==")
 
-type_callable(operator.neg)(lambda _: lambda value: value if isinstance(value, Vector) else None)
+for _function in (operator.neg, abs):
+    type_callable(_function)(lambda _: lambda value: _vector_among(value))
 lower_builtin(operator.neg, Vector)(lambda context, builder, _, args: builder.fneg(args[0]))
+lower_builtin(abs, Vector)(lambda context, builder, _, args: call_llvm(builder, "fabs", args))
 
 
 @intrinsic
@@ -99,57 +124,49 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once on every CPU that can."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return call_llvm(builder, "fmuladd", _operands(context, builder, signature, args))
+        return call_llvm(builder, "fmuladd", _operands(context, builder, signature.args, args))
 
     return a(a, b, c), emit
 
 
 @intrinsic
-def rsqrt(typing: Any, vector: Any) -> Any:
-    """`1 / sqrt(vector)`, with both steps correctly rounded."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fdiv(ir.Constant(vector.llvm, 1.0), call_llvm(builder, "sqrt", args))
-
-    return vector(vector), emit
-
-
-@intrinsic
-def sum_lanes(typing: Any, vector: Any) -> Any:
-    """The sum of the lanes, pairwise."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (total,) = args
-        while total.type.count > 1:
-            total = builder.fadd(*halves(builder, total))
-        return builder.extract_element(total, I32(0))
-
-    return vector.scalar(vector), emit
+def sqrt(typing: Any, vector: Any) -> Any:
+    return vector(vector), lambda context, builder, _, args: call_llvm(builder, "sqrt", args)
 
 
 @intrinsic
 def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """`chosen` in the lanes where the integer vector `condition` is not zero."""
+    """`chosen` in the lanes where `condition`, of booleans or integers, is not zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         mask = builder.icmp_signed("!=", args[0], ir.Constant(condition.llvm, None))
-        return builder.select(mask, args[1], args[2])
+        return builder.select(mask, *_operands(context, builder, signature.args[1:], args[1:]))
 
-    return chosen(condition, chosen, otherwise), emit
+    return _vector_among(chosen, otherwise)(condition, chosen, otherwise), emit
 
 
-def zeros_of(element: str, lanes: int) -> Compiled:
-    """Makes `zeros()`."""
+def filled(element: str, lanes: int) -> Compiled:
+    """Makes a function that gives a vector with one number in every lane."""
     vector = Vector(element, lanes)
-    return intrinsic(lambda typing: (vector(), lambda *_: ir.Constant(vector.llvm, None)))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return as_vector(context, builder, args[0], signature.args[0], vector)
+
+    return intrinsic(lambda typing, number: (vector(number), emit))
 
 
 def conversion_to(element: str) -> Compiled:
-    """Makes a function from a vector of integers to the nearest floats."""
+    """Makes a function from integers to the nearest floats, or from int64 to its low int32."""
 
     def define(typing: Any, integers: Any) -> Any:
-        floats = Vector(element, integers.lanes)
-        return floats(integers), lambda _, builder, __, args: builder.sitofp(args[0], floats.llvm)
+        result, instruction = Vector(element, integers.lanes), "sitofp"
+        if element == "int32":
+            instruction = "trunc"
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(args[0], result.llvm)
+
+        return result(integers), emit
 
     return intrinsic(define)
 
@@ -167,3 +184,16 @@ def polynomial(coefficients: Sequence[float]) -> Compiled:
         return x(x), emit
 
     return intrinsic(define)
+
+
+@intrinsic
+def shift_bits(typing: Any, floats: Any, count: Any) -> Any:
+    """The floats whose bits are those of `floats`, moved `count` places up."""
+    integers = Vector(floats.element.replace("float", "int"), floats.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = as_vector(context, builder, args[1], count, integers)
+        bits = builder.shl(builder.bitcast(args[0], integers.llvm), places)
+        return builder.bitcast(bits, floats.llvm)
+
+    return floats(floats, count), emit

@@ -57,6 +57,8 @@ def _of_frequencies(rope: Rope, model: Model, seq_len: int) -> Iterator[str]:
 def _of_norm(found: Diagnosis, finding: Finding, model: Model) -> Iterator[str]:
     if found.weight_applied is None:
         yield "How the weight is applied. Give the norm's weight, with varied values."
+    if model.sources["rms_norm_eps"].origin == "assumed":
+        yield "eps, which the config does not state."
     heads, last = finding.dump.x.shape[2:]
     if model.qk_norm in ("per_head", "all_heads") and heads == 1 and last == model.head_dim:
         yield "Whether the norm is per head or across heads. Capture several heads."

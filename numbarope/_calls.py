@@ -18,6 +18,9 @@ PLACE = ("positions", "offset", *ANGLES)
 CACHES = ("k_cache", "v_cache")
 """The inputs that a call writes to."""
 
+PLAIN = (type(None), float, int, str)
+"""The types of the arguments that are no arrays."""
+
 _ONE, _TWO, _THREE = ("out",), ("out[0]", "out[1]"), ("out[0]", "out[1]", "out[2]")
 _QK = ("q", "k", "q_weight", "k_weight")
 _PAGES, _SCALES = (*CACHES, "slot_mapping"), ("k_scale", "v_scale")

@@ -6,17 +6,19 @@ planner names what is wrong with it.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from numbarope import _entry
 from numbarope._arrays import INSPECTORS, NEVER_FOREIGN, foreign, is_foreign, kind_of, view_of
 from numbarope._arrays.kind import HOST, View
 from numbarope._arrays.streams import handle_of, in_step, streams_of
 from numbarope._backends import this_thread
-from numbarope._calls import CACHES, CALLS
+from numbarope._calls import CACHES, CALLS, PLAIN
 from numbarope._planning.arguments import NUMBERS
 from numbarope._recent import remember
-from numbarope._recipe import Recipe
+from numbarope._recipe import Handed, Recipe
 from numbarope._replay import Mismatch, Registers
 from numbarope._turns import upload
 from numbarope._values import CONVERSIONS
@@ -29,16 +31,20 @@ _recipes: dict[Hashable, tuple[Recipe, ...]] = {}
 _shapes: dict[Hashable, tuple[Recipe, Registers]] = {}
 
 
-def run(options: tuple[Any, ...], given: Sequence[Any], stream: Any = None) -> Sequence[Any]:
+def run(options: tuple[Any, ...], given: tuple[Any, ...], stream: Any = None) -> Sequence[Any]:
     """Carry out a general call, and return its results."""
+    if stream is None and (results := _entry.repeat(options, given, this_thread.host_backend)):
+        return results
     arguments = list(given)
     for position, name, convert in _conversions(options[0]):
         arguments[position] = convert(name, arguments[position])
     if not NEVER_FOREIGN.issuperset(map(type, arguments)) and any(map(is_foreign, arguments)):
         return _run_on_views(options, arguments, stream)
+    if any(map(operator.is_not, arguments, given)):
+        return run(options, tuple(arguments), stream)
     for recipe, sized, values in _candidates(options, arguments):
         try:
-            return _carry_out(recipe, sized, list(arguments), values, stream)
+            return _carry_out(recipe, sized, given, values, stream)
         except Mismatch:
             continue
     raise RuntimeError("An argument changed during the call, or a new result is not aligned.")
@@ -48,6 +54,7 @@ def forget() -> None:
     """Plan every call afresh, as after a change to a backend's thresholds."""
     _recipes.clear()
     _shapes.clear()
+    _entry.notes.clear()
 
 
 def _run_on_views(options: tuple[Any, ...], arguments: list[Any], stream: Any) -> Sequence[Any]:
@@ -59,7 +66,7 @@ def _run_on_views(options: tuple[Any, ...], arguments: list[Any], stream: Any) -
     first, outs = arguments[0], arguments[len(call.inputs) :]
     return [
         out if out is not None else foreign.like(first, new) if is_foreign(first) else new
-        for new, out in zip(run(options, views, stream), outs, strict=True)
+        for new, out in zip(run(options, tuple(views), stream), outs, strict=True)
     ]
 
 
@@ -76,12 +83,11 @@ def _candidates(
     if last:
         yield *last, values
 
+    views, form = _describe(options, arguments, stand_in)
     try:
-        views, form = _describe(options, arguments)
-        known = _recipes.get(form := (form, stand_in), ())
-    except Exception:
-        Recipe(options, arguments, stand_in)
-        raise
+        known = _recipes.get(form, ())
+    except TypeError:
+        known = ()  # An option that can't be hashed, which the planner will name.
     shapes, values = _inspect(arguments)
     for recipe in (*known, None):
         if recipe is None:
@@ -98,13 +104,14 @@ def _candidates(
 
 
 def _carry_out(
-    recipe: Recipe, sized: Registers, arguments: list[Any], values: list[Any], stream: Any
+    recipe: Recipe, sized: Registers, given: tuple[Any, ...], values: list[Any], given_stream: Any
 ) -> Sequence[Any]:
+    arguments = list(given)
     for position, kind in recipe.written:
         if not kind.is_writable(arguments[position]):
             name = recipe.call.names[position]
             raise ValueError(f"{name} is read-only; expected an array that can be written.")
-    stream, *others = _streams_of(recipe, arguments, stream)
+    stream, *others = _streams_of(recipe, arguments, given_stream)
     if recipe.frequencies is not None:
         # Held until the kernel is done with it, or on a GPU for good.
         values[recipe.frequencies] = upload(arguments[recipe.frequencies], recipe.backend, stream)
@@ -112,8 +119,12 @@ def _carry_out(
         arguments[position], values[position] = allocate(shape_in(sized), stream)
     registers = recipe.placed(sized, arguments, values)
     if recipe.launch:
+        parameters, counts = recipe.block.packed(registers), recipe.counts_in(registers)
+        if given_stream is None:
+            fresh = [arguments[result.position] for result in recipe.fresh]
+            _entry.offer(recipe, given, Handed(parameters, counts, stream, fresh))
         with in_step(stream, others, recipe.device) if others else _ALONE:
-            recipe.launch.start(recipe.block.packed(registers), recipe.counts_in(registers), stream)
+            recipe.launch.start(parameters, counts, stream)
     for position, kind in recipe.written:
         kind.mark_written(arguments[position])
     return arguments[len(recipe.call.inputs) :]
@@ -132,7 +143,6 @@ def _streams_of(recipe: Recipe, arguments: Sequence[Any], stream: Any) -> Sequen
 
 
 _ALONE = contextlib.nullcontext()
-_PLAIN = frozenset((type(None), float, int, str))
 
 
 def _inspect(arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
@@ -141,18 +151,18 @@ def _inspect(arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
     values = list(arguments)
     for position, argument in enumerate(arguments):
         shape: object = type(argument)
-        if shape not in _PLAIN:
+        if shape not in PLAIN:
             shape, values[position] = INSPECTORS[type(argument)](argument)
         shapes.append(shape)
     return tuple(shapes), values
 
 
 def _describe(
-    options: tuple[Any, ...], arguments: Sequence[Any]
+    options: tuple[Any, ...], arguments: Sequence[Any], stand_in: object
 ) -> tuple[list[View | None], Hashable]:
     """Each array's view, and the call's form."""
     views: list[View | None] = []
-    form: list[object] = [options]
+    form: list[object] = [options, stand_in]
     for name, argument in zip(CALLS[options[0]].names, arguments, strict=True):
         if argument is None or type(argument) is NUMBERS.get(name):
             views.append(None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numbarope
-from numbarope import _cache
+from numbarope import _cache, _entry
 
 _PACKAGES = ("numba", "llvmlite", "numpy", "ml_dtypes", "numba_cuda", "cuda.bindings", "torch")
 _DISTRIBUTIONS = {
@@ -44,10 +44,22 @@ def describe_readiness() -> dict[str, Any]:
     reasons = {backend: unavailable(backend) for backend in ("cpu", "emulated", "cuda")}
     return {
         "cache": {"folder": str(_cache.folder()), "problem": _cache.problem()},
+        "compiled_entry": _describe_entry(),
         "backends": {
             name: {"available": reason is None, "reason": reason}
             for name, reason in reasons.items()
         },
+    }
+
+
+def _describe_entry() -> dict[str, Any]:
+    reason = _entry.problem()
+    for_torch = _entry.torch_problem() if version_of("torch") else "torch is not installed"
+    return {
+        "on": not reason,
+        "reason": reason,
+        "tensors": not for_torch,
+        "tensors_reason": for_torch,
     }
 
 

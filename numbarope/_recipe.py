@@ -7,7 +7,6 @@ from numbarope._arrays import kind_of
 from numbarope._arrays.kind import Allocate, View, strides_in_use
 from numbarope._backends import backend_for
 from numbarope._calls import CALLS
-from numbarope._counts import Count, Real, resolved
 from numbarope._plan import Backend, HeadPlan, HostCall, Operand
 from numbarope._planning.arguments import Arguments
 from numbarope._replay import Block, Program, Registers, replayer
@@ -21,6 +20,15 @@ class Result(NamedTuple):
     allocate: Allocate
     shape_in: Any
     """What reads its shape from the registers."""
+
+
+class Handed(NamedTuple):
+    """What one call gives its launch, and the results that were allocated for it."""
+
+    parameters: bytes
+    counts: Sequence[int]
+    stream: int
+    fresh: Sequence[Any]
 
 
 class Recipe:
@@ -39,6 +47,9 @@ class Recipe:
         _refuse_unbuilt(plan, self.backend)
         self.launch = launch = self.backend.prepare(plan) if plan else None
         self.reusable = args.reusable
+        self.note: object = None
+        """The compiled entry's form of it, once that has passed a rehearsal."""
+        self.rehearsals = 0
 
         position = call.names.index
         computes_angles = isinstance(plan, HeadPlan) and plan.rotation and plan.rotation.turns
@@ -54,7 +65,7 @@ class Recipe:
             (position(name), kind_of(name, args.given(name))) for name, *_ in args.written
         ]
 
-        outputs: list[Any] = [n for each in args.fresh for n in (*each.shape, *each.strides)]
+        outputs: list[Any] = [size for each in args.fresh for size in each.shape]
         if launch:
             outputs += [*(value for _, value in launch.fields), *launch.counts]
             outputs += [launch.direct.applies] if isinstance(launch.direct, HostCall) else []
@@ -63,7 +74,7 @@ class Recipe:
             args.trace,
             inputs=[n for each in given for n in (*each[:2], *each.shape, *each.strides)],
             late=[n for each in given for n in each[:2]],
-            outputs=[n for n in map(resolved, outputs) if isinstance(n, Count | Real)],
+            outputs=outputs,
         )
         self.handles = [program.register_of(each.handle) for each in given]
         """The first register of each argument."""

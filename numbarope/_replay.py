@@ -39,14 +39,15 @@ class Program:
     """
 
     def __init__(
-        self, trace: Trace, inputs: Sequence[Any], late: Sequence[Any], outputs: Iterable[Any]
+        self, trace: Trace, inputs: Sequence[Any], late: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
         self._numbers = {id(each): number for number, each in enumerate(inputs)}
         self._constants: dict[object, int] = {}
         self.initial: Registers = [0] * len(self._numbers)
+        self.inputs = len(inputs)
         self.early: list[Instruction] = []
         self.late: list[Instruction] = []
-        needed = {id(each) for each in outputs}
+        needed = {id(resolved(each)) for each in outputs}
         for step in reversed(trace.steps):
             if step.op == Op.REQUIRE or id(step.result) in needed:
                 needed |= {id(step.result), id(step.first), id(step.second)}

@@ -1,12 +1,12 @@
 """Every private name of torch that numbarope uses. Importing this imports torch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 dispatch_modes = torch._C._len_torch_dispatch_stack
-function_modes = torch._C._len_torch_function_stack
 is_jit_tracing = torch._C._is_tracing
 inside_transform = torch._C._are_functorch_transforms_active
 is_zero_tensor = torch.Tensor._is_zerotensor
@@ -15,7 +15,8 @@ FORWARD_AD, FORWARD_AD_LEVEL = forward_ad, "_current_level"
 
 # These only save time, so each may be missing.
 increment_versions = getattr(torch._C, "_increment_version", None)
-empty_strided_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)  # type: ignore[attr-defined]
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+empty_strided_cpu: Any = getattr(_guards, "_empty_strided_cpu", None)
 DLPACK_TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
 
@@ -25,6 +26,10 @@ def raw_stream_getter() -> Callable[[int], int]:
     `torch.cuda.current_stream` builds a Stream object, which costs more than our launch.
     """
     return torch._C._cuda_getCurrentRawStream
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
 
 
 def in_forward_ad() -> bool:

@@ -24,6 +24,17 @@ class View(NamedTuple):
     device: int
 
 
+class Maker(NamedTuple):
+    """How the compiled entry gets a new C-contiguous array: `make(shape[, strides][, dtype])`."""
+
+    make: Callable[..., Any]
+    dtype: object = None
+    takes_strides: bool = False
+    make_large: Callable[..., Any] | None = None
+    large_from: int = 0
+    """The count of elements from which `make_large` is called instead, if there is one."""
+
+
 def strides_in_use(view: View) -> tuple[int, ...]:
     """Libraries give any number for a stride that is never taken. We make it 0."""
     if not all(view.shape):
@@ -53,6 +64,14 @@ class Kind(abc.ABC):
     @abc.abstractmethod
     def allocator(self, dtype: str, device: int) -> Allocate:
         """What makes results of this kind."""
+
+    def maker(self, dtype: str, device: int) -> Maker:
+        """Only for the kinds that the compiled entry reads."""
+        raise NotImplementedError
+
+    def stream_getter(self) -> Callable[[int], int]:
+        """Likewise: what gives the handle of a device's current stream."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def split_complex(self, array: Any) -> tuple[Any, Any]:

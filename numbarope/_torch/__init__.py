@@ -1,7 +1,11 @@
-"""General calls that torch must see, because a gradient is needed or a graph is recorded."""
+"""General calls on torch tensors, which torch must see for a gradient or to record a graph."""
 
-from numbarope._torch import library as library  # Importing these registers the custom ops.
-from numbarope._torch import released as released
-from numbarope._torch.checks import call
+from numbarope import _interrupts
+
+# Importing these registers the custom ops, which can't be done twice.
+with _interrupts.postponed():
+    from numbarope._torch import library as library
+    from numbarope._torch import released as released
+    from numbarope._torch.checks import call
 
 __all__ = ["call"]

@@ -1,4 +1,4 @@
-"""The way in: refuse whatever torch would lose sight of, and deliver results to `out`."""
+"""The way in for torch tensors: refuse whatever torch would lose sight of, and deliver results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,39 @@ import torch
 from torch import Tensor
 
 from numbarope import _torch_names as names
-from numbarope._calls import CALLS
+from numbarope._calls import CALLS, PLAIN
+from numbarope._dispatch import run
 from numbarope._torch.gradients import BACKWARD, apply
 
 
 def call(options: tuple[Any, ...], arguments: tuple[Any, ...], stream: Any) -> Sequence[Any]:
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+    needs_gradient = _needs_gradient(arguments)
+    if not (needs_gradient or names.recording() or names.is_jit_tracing()):
+        return run(options, arguments, stream)
+    _check_visible(stream)
+    known = CALLS[options[0]].inputs
+    inputs, outs = arguments[: len(known)], arguments[len(known) :]
+    if needs_gradient:
+        _check_differentiable(options[0], inputs, outs)
+        return apply(options, inputs)
+    # In a graph, `out` is a copy into the caller's tensor, which every compiler understands.
+    pairs = list(zip(apply(options, inputs), outs, strict=True))
+    for result, out in pairs:
+        if out is not None:
+            _check_out(result, out)
+    return [result if out is None else out.copy_(result) for result, out in pairs]
+
+
+def _needs_gradient(arguments: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for each in arguments:
+            if type(each) not in PLAIN and isinstance(each, Tensor) and each.requires_grad:
+                return True
+    return False
+
+
+def _check_visible(stream: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and names.is_jit_tracing():
         raise NotImplementedError("torch.jit.trace can't record numbarope's ops. Use torch.export.")
     if names.inside_transform() or names.in_forward_ad():
         raise NotImplementedError(
@@ -24,17 +51,20 @@ def call(options: tuple[Any, ...], arguments: tuple[Any, ...], stream: Any) -> S
             "stream was given, but autograd and torch.compile follow only torch's current stream. "
             "Call inside `with torch.cuda.stream(stream):` instead."
         )
-    op = options[0]
-    known = CALLS[op].inputs
-    inputs, outs = arguments[: len(known)], arguments[len(known) :]
-    if op not in BACKWARD and _needs_gradient(inputs):
+
+
+def _check_differentiable(op: str, inputs: Sequence[Any], outs: Sequence[Any]) -> None:
+    if op.endswith("_quant"):
         raise ValueError(
-            "An input requires grad, but a quantised result can't be differentiated. "
+            "An argument requires grad, but a quantised result has no gradient. "
             f"Call {op} under torch.no_grad(), or train with {op.removesuffix('_quant')}."
-            if op.endswith("_quant")
-            else "An input requires grad, but a write to the cache can't be differentiated. "
+        )
+    if op not in BACKWARD:
+        raise ValueError(
+            "An input requires grad, but a write to the cache can't be differentiated. "
             "Call qkv_rope_to_cache under torch.no_grad(), or train with rms_norm_rope_qk."
         )
+    known = CALLS[op].inputs
     if "cos" in known and _needs_gradient(inputs[known.index("cos") :]):
         raise ValueError(
             "The cos or sin table requires grad, but tables get no gradient. "
@@ -42,30 +72,10 @@ def call(options: tuple[Any, ...], arguments: tuple[Any, ...], stream: Any) -> S
         )
     for out in outs:
         if out is not None:
-            return _call_with_outs(options, inputs, outs)
-    return apply(options, inputs)
-
-
-def _call_with_outs(
-    options: tuple[Any, ...], inputs: tuple[Any, ...], outs: tuple[Any, ...]
-) -> Sequence[Any]:
-    """In a graph, `out` is a copy into the caller's tensor, which every compiler understands."""
-    if _needs_gradient((*inputs, *outs)):
-        raise ValueError(
-            "out was given and an argument requires grad, but a write through out can't be "
-            "differentiated. Leave out unset, or call under torch.no_grad()."
-        )
-    pairs = list(zip(apply(options, inputs), outs, strict=True))
-    for result, out in pairs:
-        if out is not None:
-            _check_out(result, out)
-    return [result if out is None else out.copy_(result) for result, out in pairs]
-
-
-def _needs_gradient(arguments: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(each, Tensor) and each.requires_grad for each in arguments
-    )
+            raise ValueError(
+                "out was given and an argument requires grad, but a write through out can't be "
+                "differentiated. Leave out unset, or call under torch.no_grad()."
+            )
 
 
 def _check_out(result: Tensor, out: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from numbarope import _torch_names as names
 from numbarope._backward import run_to_the_end
-from numbarope._calls import CALLS, NORM, PLACE
+from numbarope._calls import CALLS, NORM, PLACE, PLAIN
 from numbarope._dispatch import run
 from numbarope._planning.heads import WEIGHTS, HeadOptions
 from numbarope._planning.rows import RowOptions
@@ -59,7 +59,7 @@ def save(
         _keep_for_heads(ctx, CALLS[op].inputs, kept, results, needs)
     tensors = [None] * len(kept)
     for position, value in enumerate(kept):
-        if isinstance(value, Tensor):
+        if type(value) not in PLAIN and isinstance(value, Tensor):
             tensors[position], kept[position] = value, None  # type: ignore[call-overload]
     ctx.options, ctx.others = options, kept
     ctx.set_materialize_grads(False)

@@ -53,10 +53,11 @@ _call = torch.library.custom_op(
 _call.register_fake(_fake)
 _call.register_autograd(_backward, setup_context=_save)
 
+# An op that writes can't return a list.
 _call_with_caches = torch.library.custom_op(
     "numbarope::call_with_caches",
-    _run,
+    lambda *arguments: _run(*arguments)[0],
     mutates_args=CACHES,
-    schema=f"({SCHEMA}, Tensor(a!) k_cache, Tensor(b!)? v_cache) -> Tensor[]",
+    schema=f"({SCHEMA}, Tensor(a!) k_cache, Tensor(b!)? v_cache) -> Tensor",
 )
-_call_with_caches.register_fake(_fake)
+_call_with_caches.register_fake(lambda *arguments: _fake(*arguments)[0])

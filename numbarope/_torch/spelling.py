@@ -30,8 +30,10 @@ def record(options: tuple[Any, ...], inputs: Sequence[Any]) -> list[Tensor]:
     lists: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
     given = tuple([(name, as_tensor(each)) for name, each in named.items() if each is not None])
     spelled = _spell((options, given), lists)
-    op = torch.ops.numbarope.call_with_caches if caches else torch.ops.numbarope.call
-    results: list[Tensor] = op(lists["tensor"], spelled, lists["int"], lists["float"], *caches)
+    arguments = (lists["tensor"], spelled, lists["int"], lists["float"])
+    if caches:
+        return [torch.ops.numbarope.call_with_caches(*arguments, *caches)]
+    results: list[Tensor] = torch.ops.numbarope.call(*arguments)
     return results
 
 

@@ -71,7 +71,7 @@ def test_a_rotary_made_for_each_length_shares_one_plan():
 
 @pytest.mark.parametrize("path", [contextlib.nullcontext, without_the_entry])
 def test_new_counts_leave_no_garbage(path):
-    x = noise((3000, 128))
+    x = noise((4000, 128))
 
     def held_after(counts):
         for tokens in counts:
@@ -82,5 +82,5 @@ def test_new_counts_leave_no_garbage(path):
         nr.rms_norm(x, WEIGHT, out=x)
         gc.disable(), stack.callback(gc.enable)
         tracemalloc.start(), stack.callback(tracemalloc.stop)
-        settled = held_after(range(1, 600))
-        assert held_after(range(600, 2000)) - settled < 100_000
+        settled = held_after(range(2100, 2700))
+        assert held_after(range(2700, 4000)) - settled < 100_000

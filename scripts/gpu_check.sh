@@ -1,23 +1,41 @@
 #!/usr/bin/env bash
-# Everything worth knowing from a GPU, in under eight minutes, with no install and no network.
+# Everything worth knowing from a GPU, with no install and no network.
 #
-#   scripts/gpu_check.sh [OUTPUT_FOLDER]
+#   [MINUTES=9] [STAGES="tests sweep"] [PYTHON=python3] scripts/gpu_check.sh [OUTPUT_FOLDER]
 #
 # Leaves summary.txt and gpu-check.tar.gz (logs and JSON) in the folder, ./gpu-check by default.
-# Exits 0 only if no stage failed or ran out of time. PYTHON names the interpreter.
+# Exits 0 only if no stage failed or ran out of time.
 set -uo pipefail
+
+# The stages in order, each with its share of the time. One that ends early leaves the rest more.
+all=(versions:4 smoke:3 tests:16 memcheck:4 racecheck:4 forward:6 backward:3 decode:2 host:2 peers:6 sweep:6)
+chosen=() shares_left=0
+for entry in "${all[@]}"; do
+    if [[ -z ${STAGES:-} || " $STAGES " == *" ${entry%:*} "* ]]; then
+        chosen+=("$entry")
+        shares_left=$((shares_left + ${entry#*:}))
+    fi
+done
+read -ra asked <<<"${STAGES:-${all[*]}}"
+if ((${#asked[@]} != ${#chosen[@]})); then
+    echo "STAGES is \"$STAGES\"; expected some of: ${all[*]%:*}." >&2
+    exit 2
+fi
+if [[ ! ${MINUTES:=9} =~ ^[1-9][0-9]{0,3}$ ]]; then
+    echo "MINUTES is \"$MINUTES\"; expected a whole number from 1 to 9999." >&2
+    exit 2
+fi
 
 mkdir -p -- "${1:-gpu-check}" && output=$(cd -- "${1:-gpu-check}" && pwd) || exit 2
 root=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 python=${PYTHON:-python3}
 [[ $python == */* && $python != /* ]] && python=$PWD/$python
 scratch=$(mktemp -d) || exit 2
-trap 'rm -rf "$scratch"' EXIT
 logs=$scratch/gpu-check
 mkdir "$logs"
 cd "$root" || exit 2
 
-export PYTHONPATH=$root:$root/cpu:$root/cuda:$root/cli${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$root:$root/cpu:$root/cuda:$root/cli:$root/tests${PYTHONPATH:+:$PYTHONPATH}
 export PYTHONUNBUFFERED=1
 # Without NVIDIA's compiler wheels, numba-cuda takes NVVM from the system's toolkit.
 if [[ -z ${CUDA_HOME:-} && -d /usr/local/cuda/nvvm ]]; then
@@ -25,31 +43,54 @@ if [[ -z ${CUDA_HOME:-} && -d /usr/local/cuda/nvvm ]]; then
 fi
 PATH=$PATH${CUDA_HOME:+:$CUDA_HOME/bin}
 
-# The emulator behind the stand-in driver is slow, so a rehearsal on it does a sliver of each stage.
+# However the script ends, what the stages have found so far is kept.
+keep_results() {
+    local status=$?
+    tar -czf "$output/gpu-check.tar.gz" -C "$scratch" gpu-check || status=1
+    echo
+    tee "$output/summary.txt" <"$logs/summary.txt"
+    echo "Logs and JSON: $output/gpu-check.tar.gz"
+    rm -rf "$scratch"
+    exit "$status"
+}
+touch "$logs/summary.txt"
+trap keep_results EXIT
+trap 'exit 130' INT TERM
+
+arrays=numba replays=()
 if [[ -n ${STAND_IN_DRIVER:-} ]]; then
+    # The emulator behind the stand-in is slow, so a rehearsal does a sliver of each stage.
     echo "REHEARSAL on the stand-in driver: nothing here ran on a GPU." >>"$logs/summary.txt"
-    patience=10 tests=(-k "side_stream and numba") cases=(--op transpose_heads)
-    races=(--op rms_norm_rope --peer none) sizes=(--tokens 1 --rounds 2)
+    tests=(-k "side_stream and numba") cases=(--op transpose_heads) rounds=(--rounds 2)
+    every_op=(--op add_rms_norm --tokens 1) headline=(--op rms_norm --tokens 1)
+    chain=(--launches 2) sweep=(--threshold block --tokens 1)
 else
-    patience=1 tests=() cases=()
-    races=(--op rms_norm --op rms_norm_rope --op rms_norm_rope_qk) sizes=(--rounds 7)
+    tests=() cases=() rounds=(--rounds 7) chain=() sweep=()
+    every_op=(--full --tokens={1,512,1024,2048,16384})
+    headline=(--op={rms_norm,add_rms_norm,rms_norm_rope_qk,qkv_rope_to_cache} --tokens={1,1024,16384})
     "$python" -c "import xdist" 2>/dev/null && tests=(-n auto --maxprocesses 12)
+    if timeout 30 "$python" -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then
+        arrays=torch replays=(--graph)
+    fi
 fi
 
+numbarope=("$python" -m numbarope_cli)
+bench=("${numbarope[@]}" bench --backend cuda --dtype bfloat16 --json "${rounds[@]}")
 failed=0
 
-note() { # STAGE STATUS DETAIL
-    printf '%-10s %-9s %s\n' "$@" | tee -a "$logs/summary.txt"
+note() { # STATUS DETAIL
+    printf '%-10s %-9s %s\n' "$name" "$@" | tee -a "$logs/summary.txt"
 }
 
-# DEADLINE is in seconds from the script's start, so a stage gets whatever earlier ones left.
 # With JSON=1, the command's output goes to STAGE.json and only its errors to STAGE.log.
-stage() { # STAGE DEADLINE COMMAND...
-    local name=$1 limit=$(($2 * patience - SECONDS)) began=$SECONDS log=$logs/$1.log status detail=
-    shift 2
-    local printed=$log
+run() { # COMMAND...
+    local began=$SECONDS log=$logs/$name.log status detail=
+    local printed=$log alone=(--foreground)
     [[ -n ${JSON:-} ]] && printed=$logs/$name.json
-    timeout --kill-after 2 "$((limit > 1 ? limit : 1))" "$@" >>"$printed" 2>>"$log" </dev/null
+    # pytest and bench write what they have on SIGINT. Without --foreground they would get a second
+    # one, sent to the whole process group, which only the sanitizer's child needs.
+    [[ $1 == compute-sanitizer ]] && alone=()
+    timeout "${alone[@]}" --signal INT --kill-after 10 "$limit" "$@" >>"$printed" 2>>"$log" </dev/null
     case $? in
     0) status=passed ;;
     124 | 137) status="timed out" ;;
@@ -65,13 +106,16 @@ stage() { # STAGE DEADLINE COMMAND...
     if [[ -z $detail && ($status != passed || -z ${JSON:-}) ]]; then
         detail=$(grep . "$log" | tail -n 1 | cut -c 1-160)
     fi
-    note "$name" "$status" "$((SECONDS - began)) s  $detail"
+    note "$status" "$((SECONDS - began)) s  $detail"
 }
 
-numbarope=("$python" -m numbarope_cli)
-{ timeout 10 nvidia-smi; timeout 10 "$python" -m pip list; } >"$logs/machine.log" 2>&1
-JSON=1 stage versions 40 "${numbarope[@]}" info --json
-stage smoke 70 "$python" -c '
+stage_versions() {
+    { timeout 10 nvidia-smi; timeout 10 "$python" -m pip list; } >"$logs/machine.log" 2>&1
+    JSON=1 run "${numbarope[@]}" info --json
+}
+
+stage_smoke() {
+    run "$python" -c '
 import numpy as np
 import numbarope as nr
 from numbarope_cuda import driver
@@ -82,39 +126,46 @@ if reason := driver.unavailable():
 result = nr.rms_norm(cuda.to_device(np.full((2, 64), 3, np.float32))).copy_to_host()
 np.testing.assert_allclose(result, 1, rtol=1e-5)
 print("One launch was right on", driver.describe()[0].name)'
+}
 
-stage tests 200 "$python" -m pytest tests/gpu -q -rfEs -p no:cacheprovider \
-    --junitxml "$logs/tests.xml" "${tests[@]}"
+# -v names each test as it ends, which survives even a kernel that hangs and ignores SIGINT.
+stage_tests() {
+    run "$python" -m pytest tests/gpu -v -rfEs -p no:cacheprovider \
+        --junitxml "$logs/tests.xml" "${tests[@]}"
+}
 
-arrays=numba
-timeout "$((30 * patience))" "$python" -c "import torch; assert torch.cuda.is_available()" \
-    2>/dev/null && arrays=torch
-
-deadline=200
-for tool in memcheck racecheck; do
-    deadline=$((deadline + 45))
+sanitize() {
     if ! command -v compute-sanitizer >/dev/null; then
-        note "$tool" skipped "compute-sanitizer is not on the PATH."
-        continue
+        note skipped "compute-sanitizer is not on the PATH."
+        return
     fi
     # A caching allocator would hide an overrun inside one of its own large blocks. API errors are
     # left out because libraries probe the driver with calls that they expect to fail.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" "$deadline" compute-sanitizer \
-        --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name kns=numbarope \
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 run compute-sanitizer \
+        --tool "$name" --error-exitcode 1 --report-api-errors no --kernel-name kns=numbarope \
         "${numbarope[@]}" verify --backend cuda --arrays "$arrays" --dtype bfloat16 "${cases[@]}"
+}
+
+stage_memcheck() { sanitize; }
+stage_racecheck() { sanitize; }
+stage_forward() { JSON=1 run "${bench[@]}" "${every_op[@]}" "${replays[@]}" --peer none; }
+stage_backward() { JSON=1 run "${bench[@]}" "${every_op[@]}" "${replays[@]}" --peer none --mode backward; }
+stage_decode() { run "$python" scripts/decode_graph.py "${chain[@]}" "${rounds[@]}"; }
+stage_peers() { JSON=1 run "${bench[@]}" "${headline[@]}" "${replays[@]}"; }
+stage_sweep() { run "$python" scripts/sweep_shapes.py "$logs/sweep.json" "${sweep[@]}" "${rounds[@]}"; }
+
+stage_host() {
+    if [[ $arrays == torch || -n ${STAND_IN_DRIVER:-} ]]; then
+        run "$python" scripts/host_time.py "${rounds[@]}"
+    else
+        note skipped "It times tensors, which needs a CUDA build of torch."
+    fi
+}
+
+for entry in "${chosen[@]}"; do
+    name=${entry%:*} share=${entry#*:}
+    limit=$(((60 * MINUTES - SECONDS) * share / shares_left))
+    limit=$((limit > 1 ? limit : 1)) shares_left=$((shares_left - share))
+    "stage_$name"
 done
-
-bench=("${numbarope[@]}" bench --backend cuda --dtype bfloat16 --json "${races[@]}" "${sizes[@]}")
-JSON=1 stage bench 365 "${bench[@]}"
-if [[ $arrays == torch ]]; then
-    JSON=1 stage graphs 415 "${bench[@]}" --graph
-else
-    note graphs skipped "Timing graph replays needs a CUDA build of torch."
-fi
-stage sweep 465 "$python" scripts/sweep_shapes.py "$logs/sweep.json" "${sizes[@]}"
-
-tar -czf "$output/gpu-check.tar.gz" -C "$scratch" gpu-check || failed=1
-echo
-tee "$output/summary.txt" <"$logs/summary.txt"
-echo "Logs and JSON: $output/gpu-check.tar.gz"
 exit "$failed"

@@ -4,12 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import _subclasses
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 inside_transform = torch._C._are_functorch_transforms_active
 is_zero_tensor = torch.Tensor._is_zerotensor
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+tree_map = _pytree.tree_map
+FakeTensor = _subclasses.FakeTensor
 FORWARD_AD, FORWARD_AD_LEVEL = forward_ad, "_current_level"
 """The module and its attribute, which is negative outside forward-mode AD."""
 
@@ -40,3 +45,30 @@ def recording() -> bool:
     """Whether torch.compile, torch.export or a dispatch mode expects to see every op."""
     # `is_compiling` would also be true in other threads, which are recording nothing.
     return torch.compiler.is_dynamo_compiling() or dispatch_modes() > 0
+
+
+def has_hooks(module: Any) -> Any:
+    return (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch.nn.modules.module._has_any_global_hook()  # type: ignore[no-untyped-call]
+    )
+
+
+def members(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children, with those that are None or repeated."""
+    return module._parameters, module._buffers, module._modules
+
+
+def weight_of(module: Any) -> Any:
+    """`module.weight`, without the microsecond that `Module.__getattr__` takes."""
+    weight = module._parameters.get("weight")
+    return module.weight if weight is None else weight
+
+
+def child_of(module: Any, name: str) -> Any:
+    """Likewise for a child."""
+    child = module._modules.get(name)
+    return getattr(module, name) if child is None else child

@@ -25,7 +25,7 @@ _GATES = (None,)
 
 
 def may_be_norm(module: nn.Module) -> bool:
-    is_leaf = module._modules.keys() <= {"parametrizations"}
+    is_leaf = {name for name, _ in module.named_children()} <= {"parametrizations"}
     return is_leaf and ("norm" in type(module).__name__.lower() or bool(_eps_names(module)))
 
 

@@ -250,8 +250,7 @@ def test_patched_model_compiles_whole_and_notices_undo():
     )
     handle.undo()
     model(tokens(), labels=tokens(), use_cache=False)
-    assert [code.count("ops.numbarope.turn_heads(") for code in graphs] == [2, 0]
-    assert [code.count("ops.numbarope.norm_rows(") for code in graphs] == [5, 0]
+    assert [code.count("ops.numbarope.") for code in graphs] == [sum(FUSED_QWEN3.values()), 0]
 
 
 def test_layers_compiled_one_by_one_use_their_own_weights():

@@ -66,7 +66,12 @@ def test_cupy_tests_pass(run):
 
 
 def test_gpu_tests_pass_on_numba_arrays_and_tensors(run):
-    names = "test_streams.py", "test_ordering.py", "test_large.py::test_rows_far_apart"
+    names = (
+        "test_streams.py",
+        "test_ordering.py",
+        "test_entry.py",
+        "test_large.py::test_rows_far_apart",
+    )
     files = [f"tests/gpu/{name}" for name in names]
     assert "skipped" not in run(*PYTEST, "-k", f"({RUNNABLE}) and not cupy", *files).stdout
 

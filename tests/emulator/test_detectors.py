@@ -256,7 +256,7 @@ def test_launch_that_does_not_fit_the_kernel():
     with pytest.raises(Fault, match="no kernel named other"):
         run(ptx, "other", shape, bytes(8), [])
     with pytest.raises(Fault, match="parameters are packed as"):
-        EmulatedDevice().bind(Binary("probe", ptx, b"", ((0, 4), (4, 4))), shape, [])
+        EmulatedDevice().bind(Binary("probe", ptx, bytes, ((0, 4), (4, 4))), shape, [])
 
 
 def test_one_race_is_found_among_many_accesses():

@@ -2,19 +2,21 @@ import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import numbarope as nr
 from numbarope_cuda import compiler
-from numbarope_cuda.common_plans import COMMON
-from numbarope_cuda.machine_code import binary_of
 from numbarope_cuda.primitives import toolchain
+from support.common_calls import launch_of, rows
 
-COMPILE = """
+COMPILE = f"""
 import sys
-from numbarope_cuda.common_plans import COMMON
-from numbarope_cuda.machine_code import binary_of
-binary = binary_of(COMMON["row, float32"], (9, 0))
+sys.path.append({str(Path(__file__).parents[1])!r})
+import numbarope as nr
+from support.common_calls import launch_of, rows
+binary = launch_of(rows(nr.rms_norm, 4096)).binary
 print(hash(tuple(binary.cubin)), "numba" in sys.modules)
 """
 WITHOUT_ROW_STACK = """
@@ -81,8 +83,8 @@ def test_numba_s_simulator_is_named_as_the_obstacle():
 @pytest.mark.parametrize(("capability", "fix"), [((7, 0), "newer GPU"), ((99, 0), "upgrade")])
 def test_gpu_that_the_toolkit_does_not_know(capability, fix):
     with pytest.raises(RuntimeError, match=f"capability {capability[0]}.0, .*{fix}"):
-        binary_of(COMMON["row, float32"], capability)
+        launch_of(rows(nr.rms_norm, 4096), capability)
 
 
 def test_unknown_minor_version_gets_the_code_of_the_one_before():
-    assert ".target sm_90" in binary_of(COMMON["row, float32"], (9, 7)).ptx
+    assert ".target sm_90" in launch_of(rows(nr.rms_norm, 4096), (9, 7)).binary.ptx

@@ -1,1 +1,1 @@
-"""The `cuda.jit` kernels. Each kernel's module has `build(variant, capability)`."""
+"""The `cuda.jit` kernels. Each takes a job, and is compiled for its types and fixed numbers."""

@@ -1,140 +1,123 @@
-"""Optional norm, optional turn and store, for the heads of up to three tensors.
+"""Optional norm, optional rotation and store, for the heads of up to three tensors.
 
 A thread holds both members of each of its pairs, and writes only channels that it has read. So
 pairs need no shuffle, and working in place has no race.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
-from numbarope_cuda.arguments import Channels, HeadJob, HeadPart, Line, Pages, Strided
-from numbarope_cuda.kernels import angles
-from numbarope_cuda.kernels.angles import Token, read_index
-from numbarope_cuda.kernels.norm import Weight, gain_offset, load_weight, normalize
-from numbarope_cuda.kernels.teams import block_number, locate, read
-from numbarope_cuda.primitives.formats import Format, narrow, run_length, widen
-from numbarope_cuda.primitives.indexing import run, unravel
-from numbarope_cuda.primitives.memory import Runs, filled, load, store
+from numbarope_cuda.jobs import Angles, Channels, Format, HeadJob, HeadPart, Norm, Pages, Tokens
+from numbarope_cuda.kernels.lines import (
+    block_number,
+    locate,
+    member_number,
+    moved,
+    team_number,
+    unsigned,
+    write,
+)
+from numbarope_cuda.kernels.norm import inverse_rms, load_gain, normalize, sum_of_squares
+from numbarope_cuda.kernels.quantize import load_scale, quantize
+from numbarope_cuda.kernels.rotation import Token, angles_of, read_index, rotate, start_angles
+from numbarope_cuda.primitives.formats import vector_length, widen
+from numbarope_cuda.primitives.indexing import Vectors, unravel, vectors_in
+from numbarope_cuda.primitives.memory import load
+from numbarope_cuda.primitives.threads import start_loads
 from numbarope_cuda.primitives.toolchain import device_function
-from numbarope_cuda.primitives.vector import split_halves
-from numbarope_cuda.shapes import MAX_TEAM
-from numbarope_cuda.variants import HeadVariant
 
 
 @device_function
-def part_of(parts: tuple[HeadPart, ...], block: int) -> HeadPart:
-    """A block works on one part only, so that it takes the part's branches as one."""
-    if block < parts[1].first_block:
-        return parts[0]
-    return parts[1] if block < parts[2].first_block else parts[2]
+def passing_vector(data: Format, channels: Channels, number: int) -> tuple[int, int]:
+    """One of the vectors that are not rotated: those of the front, then those of the back."""
+    length = vector_length(data)
+    in_front = (channels.front.stop + length - 1) // length
+    if number < in_front:
+        vectors: Vectors = vectors_in((channels.front,), number * length)
+    else:
+        vectors = vectors_in((channels.back,), (number - in_front) * length)
+    return vectors[0]
 
 
 @device_function
-def passing_run(data: Format, channels: Channels, number: int) -> Any:
-    """One of the runs that don't turn: those before the turned channels, then those after."""
-    if number < channels.front_runs:
-        return run(number * run_length(data), channels.start)
-    return run(channels.stop + (number - channels.front_runs) * run_length(data), channels.width)
-
-
-@device_function
-def channel_runs(data: Format, channels: Channels) -> Runs:
-    """The thread's two runs of a head. The first threads take the turned channels."""
-    passing = cuda.threadIdx.x - channels.turning_threads
+def head_vectors(channels: Channels, norm: Norm) -> Vectors:
+    """The thread's two vectors of a head."""
+    data, passing_members = norm.data, norm.team.size - channels.rotating_members
+    member = member_number(norm.team)
+    passing = member - channels.rotating_members
     if passing < 0:
-        first = cuda.threadIdx.x * run_length(data)
-        low = run(channels.start + first, channels.middle)
-        return low, run(channels.middle + first, channels.stop)
-    passing_threads = cuda.blockDim.x - channels.turning_threads
-    low = passing_run(data, channels, passing)
-    return low, passing_run(data, channels, passing + passing_threads)
+        vectors: Vectors = vectors_in(channels.rotating, member * vector_length(data))
+        return vectors
+    low = passing_vector(data, channels, passing)
+    return low, passing_vector(data, channels, passing + passing_members)
 
 
 @device_function
-def destination(part: HeadPart, pages: Pages, token: Token) -> tuple[int, int, bool]:
-    """The token's place on the target's first two axes, and whether it has one."""
-    if not part.paged:
-        return token.batch, token.number, token.active
-    slot = read_index(pages.slots, 0, token)
-    page, row = unravel(slot, (pages.block_size,))
-    return page, row, token.active & (slot >= 0) & (slot < pages.capacity)
+def token_and_head(team: int, crew_bits: int, tokens: Tokens) -> tuple[Token, int]:
+    """Of the part's team with this number. Its other heads follow, a crew apart."""
+    token, head = team >> crew_bits, unsigned(team & ((1 << crew_bits) - 1))
+    batch, number = unravel(token, (tokens.in_sequence,)) if tokens.batched else (0, token)
+    return Token(batch, number, token < tokens.total), head
 
 
 @device_function
-def turns_here(part: HeadPart, channels: Channels) -> bool:
-    turning: bool = (part.turn != 0) & (cuda.threadIdx.x < channels.turning_threads)
-    return turning
+def forward(part: HeadPart, block: int, tokens: Tokens, angles: Angles, pages: Pages) -> None:
+    norm, crew = part.norm, unsigned(1 << part.crew_bits)
+    team = block * norm.team.per_block + team_number(norm.team)
+    (batch, number, active), head = token_and_head(team, part.crew_bits, tokens)
+    if not active or head >= part.heads:
+        return
+    token, member = Token(batch, number, True), member_number(norm.team)
+    vectors = head_vectors(part.channels, norm)
+    rotating = member < part.channels.rotating_members
+
+    # Only a table's row waits for another load.
+    source = locate(part.source, (batch, number, head), True)
+    stored, scale = load(source, vectors), load_scale(part.scale, head)
+    if part.paged:
+        slot = read_index(pages.slots, 0, token)
+    if part.normalized:
+        gain = load_gain(part.weight, vectors, norm)
+    if rotating:
+        started = start_angles(angles, token, member)
+    start_loads(part.source.first.address)
+    if rotating:
+        cos, sin = angles_of(angles, started, token, member)
+    if part.paged:
+        if np.uint64(slot) >= np.uint64(pages.capacity):
+            return
+        batch, number = unravel(slot, (pages.block_size,))
+    target = locate(part.target, (batch, number, head), True)
+
+    while True:
+        values = widen(stored)
+        if part.normalized:
+            inv_rms = inverse_rms(sum_of_squares(values), norm, head >> part.crew_bits)
+            values = normalize(values, inv_rms, gain, norm)
+        if rotating:
+            values = rotate(values, cos, sin, angles.interleaved)
+        if part.scale.given:
+            write(target, vectors, quantize(values, scale))
+        elif part.normalized or rotating:
+            write(target, vectors, values)
+        else:
+            write(target, vectors, stored)
+
+        head += crew
+        if head >= part.heads:
+            return
+        source = moved(source, crew * part.source.strides[2], True)
+        target = moved(target, crew * part.target.strides[2], True)
+        stored, scale = load(source, vectors), load_scale(part.scale, head)
 
 
-@device_function
-def heads_of(part: HeadPart, first_head: int, token: Token) -> Any:
-    """How many of the part's rounds this team has a head in."""
-    return np.int32(part.rounds - (first_head >= part.last_round) if token.active else 0)
-
-
-@device_function
-def next_head(line: Line, array: Strided, part: HeadPart, wanted: bool) -> Line:
-    return Line(line.address + array.strides[2] * part.inner_axes[1].size, line.step, wanted)
-
-
-@functools.cache
-def weight_loader(first: Format, second: Format) -> Callable[[HeadPart, Runs, float], Weight]:
-    """For the first part's weight and the second's, whose dtypes may differ."""
-    widened = first.holding(first.arithmetic)
-
-    def alike(part: HeadPart, runs: Runs, weight_offset: float) -> Weight:
-        return load_weight(first, part.weight, runs, weight_offset)
-
-    def mixed(part: HeadPart, runs: Runs, weight_offset: float) -> Weight:
-        line = part.weight
-        values = read(second, line, runs) if part.first_block else read(first, line, runs)
-        return Weight(widened, values, gain_offset(line, weight_offset))
-
-    return device_function(alike if first == second else mixed)
-
-
-def build(variant: HeadVariant, capability: tuple[int, int]) -> Any:
-    data = Format.of_data(variant.dtype, variant.aligned, capability)
-    weight_of = weight_loader(*map(data.holding, variant.weight_dtypes))
-    pair_runs, angles_of, turn = angles.build(variant, data)
-
-    def head_kernel(offset: int, eps: float, weight_offset: float, job: HeadJob) -> None:
-        block = block_number()
-        part = part_of(job.parts, block)
-        team = (block - part.first_block) * cuda.blockDim.y + cuda.threadIdx.y
-        batch, number, head = unravel(team, part.inner_axes)
-        token = Token(batch, number, offset, team < part.teams)
-        runs, turning = channel_runs(data, job.channels), turns_here(part, job.channels)
-        heads = heads_of(part, head, token)
-
-        # The first head is on its way while the angles are made.
-        source = locate(part.source, (batch, number, head), token.active)
-        stored = load(data, source, runs)
-        outer, inner, kept = destination(part, job.pages, token)
-        target = locate(part.target, (outer, inner, head), kept)
-        cos, sin = split_halves(filled(data, runs, 0))
-        if turning:
-            cos, sin = angles_of(job.angles, token, pair_runs(data, job.channels, job.angles.pairs))
-        weight = weight_of(part, runs, weight_offset)
-
-        done = np.int32(0)
-        while True:
-            if part.norm:
-                values = normalize(data, widen(data, stored), weight, job.norm, eps)
-                stored = narrow(data, turn(values, cos, sin) if turning else values)
-            elif turning:
-                stored = narrow(data, turn(widen(data, stored), cos, sin))
-            store(data, target, runs, stored)
-
-            done = np.int32(done + 1)
-            if done == part.rounds:
-                return
-            source = next_head(source, part.source, part, done < heads)
-            target = next_head(target, part.target, part, kept & (done < heads))
-            stored = load(data, source, runs)
-
-    return cuda.jit(head_kernel, launch_bounds=MAX_TEAM)
+@cuda.jit
+def heads(job: HeadJob) -> None:
+    """A block works on one part only, so each part has code of its own."""
+    block, (first, second, third) = block_number(), job.parts
+    if block < first.blocks:
+        forward(first, block, job.tokens, job.angles, job.pages)
+    elif (block := block - first.blocks) < second.blocks:
+        forward(second, block, job.tokens, job.angles, job.pages)
+    elif (block := block - second.blocks) < third.blocks:
+        forward(third, block, job.tokens, job.angles, job.pages)

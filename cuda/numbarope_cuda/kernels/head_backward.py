@@ -1,67 +1,78 @@
-"""The gradients of norm and turn over heads: the upstream turns back, then passes the norm.
+"""The gradients of norm and rotation over heads: the upstream rotates back, then passes the norm.
 
-A block takes every `part.blocks`-th group of teams, and writes one partial weight gradient.
+A block takes one share of a part's teams, and writes one partial weight gradient.
 """
-
-from typing import Any
 
 from numba import cuda
 
-from numbarope_cuda.arguments import HeadJob
-from numbarope_cuda.kernels import angles
-from numbarope_cuda.kernels.angles import Token
-from numbarope_cuda.kernels.head import channel_runs, heads_of, part_of, turns_here, weight_loader
-from numbarope_cuda.kernels.norm import norm_backward
-from numbarope_cuda.kernels.teams import block_number, locate, read, write, write_block_sum
-from numbarope_cuda.primitives.formats import Format
-from numbarope_cuda.primitives.indexing import unravel
-from numbarope_cuda.primitives.memory import filled
-from numbarope_cuda.primitives.vector import split_halves
-from numbarope_cuda.shapes import MAX_BACKWARD_TEAM, WARP
-from numbarope_cuda.variants import HeadVariant
+from numbarope_cuda.jobs import Angles, HeadJob, HeadPart, Tokens
+from numbarope_cuda.kernels.head import head_vectors, token_and_head
+from numbarope_cuda.kernels.lines import block_number, locate, member_number, team_number, write
+from numbarope_cuda.kernels.norm import (
+    before_weight,
+    input_gradient,
+    inverse_rms,
+    load_gain,
+    mean_overlap,
+    sum_of_squares,
+)
+from numbarope_cuda.kernels.rotation import Token, angles_of, rotate, start_angles
+from numbarope_cuda.kernels.teams import write_block_sum
+from numbarope_cuda.primitives.formats import widen
+from numbarope_cuda.primitives.indexing import Vectors
+from numbarope_cuda.primitives.memory import filled, load
+from numbarope_cuda.primitives.toolchain import device_function
+from numbarope_cuda.primitives.values import Values, dot, fma
 
 
-def build(variant: HeadVariant, capability: tuple[int, int]) -> Any:
-    data = Format.of_data(variant.dtype, variant.aligned, capability)
-    sums = data.holding(data.arithmetic)
-    weight_of = weight_loader(*map(data.holding, variant.weight_dtypes))
-    pair_runs, angles_of, turn = angles.build(variant, data)
+@device_function
+def load_head(part: HeadPart, token: Token, head: int, vectors: Vectors) -> tuple[Values, Values]:
+    """The input and the upstream. A team with no head gets zeros, and stays for the shuffles."""
+    index, active = (token.batch, token.number, head), token.active & (head < part.heads)
+    source, upstream = locate(part.source, index, active), locate(part.upstream, index, active)
+    return load(source, vectors), load(upstream, vectors)
 
-    def heads_backward(offset: int, eps: float, weight_offset: float, job: HeadJob) -> None:
-        part = part_of(job.parts, block_number())
-        block, teams = block_number() - part.first_block, cuda.blockDim.y
-        runs, turning = channel_runs(data, job.channels), turns_here(part, job.channels)
-        weight = weight_of(part, runs, weight_offset)
-        partial = filled(data, runs, 0)
 
-        first_team = block * teams
-        while (first_team < part.teams) & (block < part.blocks):
-            team = first_team + cuda.threadIdx.y
-            batch, number, head = unravel(team, part.inner_axes)
-            token = Token(batch, number, offset, team < part.teams)
-            cos, sin = split_halves(filled(data, runs, 0))
-            if turning:
-                pairs = pair_runs(data, job.channels, job.angles.pairs)
-                cos, sin = angles_of(job.angles, token, pairs)
+@device_function
+def backward(part: HeadPart, share: int, tokens: Tokens, angles: Angles) -> None:
+    norm, crew, member = part.norm, 1 << part.crew_bits, member_number(part.norm.team)
+    vectors = head_vectors(part.channels, norm)
+    rotating = member < part.channels.rotating_members
+    gain = load_gain(part.weight, vectors, norm)
+    partial = filled(part.weight, vectors, 0)
 
-            heads = heads_of(part, head, token)
-            for done in range(part.rounds):
-                index, active = (batch, number, head), done < heads
-                values = read(data, locate(part.source, index, active), runs)
-                upstream = read(data, locate(part.upstream, index, active), runs)
-                if turning:
-                    upstream = turn(upstream, cos, sin)
-                result, share = norm_backward(data, values, upstream, weight, job.norm, eps)
-                write(data, locate(part.target, index, active), runs, result)
-                if active:  # An absent head is 0/0.
-                    partial += share
-                head += part.inner_axes[1].size
-            first_team += part.blocks * teams
+    first_team = share * norm.team.per_block
+    while first_team < tokens.total * crew:
+        token, head = token_and_head(first_team + team_number(norm.team), part.crew_bits, tokens)
+        following = load_head(part, token, head, vectors)
+        if rotating:
+            cos, sin = angles_of(angles, start_angles(angles, token, member), token, member)
 
-        if part.partials.address:
-            line = locate(part.partials, (block,), block < part.blocks)
-            write_block_sum(sums, line, runs, partial)
+        for _ in range((part.heads + crew - 1) >> part.crew_bits):
+            values, upstream = widen(following[0]), widen(following[1])
+            following = load_head(part, token, head + crew, vectors)
+            if rotating:
+                upstream = rotate(upstream, cos, sin, angles.interleaved)
+            inv_rms = inverse_rms(sum_of_squares(values), norm, 0)
+            normalized, gained = values * inv_rms, upstream * gain
+            active = token.active & (head < part.heads)
+            if active:  # An absent head is 0/0.
+                partial = fma(upstream, before_weight(normalized, norm), partial)
+            overlap = mean_overlap(dot(gained, normalized), norm)
 
-    # Runs that are cut short can take the widest head into one more warp.
-    largest_team = MAX_BACKWARD_TEAM if variant.aligned else MAX_BACKWARD_TEAM + WARP
-    return cuda.jit(heads_backward, launch_bounds=largest_team)
+            target = locate(part.target, (token.batch, token.number, head), active)
+            write(target, vectors, input_gradient(normalized, gained, overlap, inv_rms))
+            head += crew
+        first_team += part.blocks * norm.team.per_block
+
+    if part.partials.first.present:
+        write_block_sum(locate(part.partials, (share,), True), vectors, partial, norm)
+
+
+@cuda.jit
+def heads(job: HeadJob) -> None:
+    block, (first, second, _) = block_number(), job.parts
+    if block < first.blocks:
+        backward(first, block, job.tokens, job.angles)
+    elif block - first.blocks < second.blocks:
+        backward(second, block - first.blocks, job.tokens, job.angles)

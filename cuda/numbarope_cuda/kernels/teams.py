@@ -1,82 +1,80 @@
-"""What the threads of a team do together, and where each finds its data."""
+"""What the threads of a team do together: by shuffles in a warp, and shared memory across warps."""
 
+from collections.abc import Callable
+
+import numpy as np
 from numba import cuda
 
-from numbarope_cuda.arguments import Line, Strided
-from numbarope_cuda.primitives.formats import Format, narrow, widen
-from numbarope_cuda.primitives.indexing import address_of
-from numbarope_cuda.primitives.memory import Runs, load, store
+from numbarope_cuda.jobs import BACKWARD_BLOCK, MAX_TEAM, WARP, Line, Norm, Team
+from numbarope_cuda.kernels.lines import member_number, team_number, write
+from numbarope_cuda.primitives.indexing import Vectors
+from numbarope_cuda.primitives.scalars import larger, like
 from numbarope_cuda.primitives.threads import post, posted, shuffle_xor
 from numbarope_cuda.primitives.toolchain import device_function
-from numbarope_cuda.primitives.vector import Vector, like
-from numbarope_cuda.shapes import WARP
+from numbarope_cuda.primitives.values import Values
+
+_MAX_WARPS = MAX_TEAM // WARP
+_MAX_LANES = 16
+"""Values that a thread of a small team holds."""
+
+
+def _reductions(combine: Callable[[float, float], float]) -> tuple[Callable[..., float], ...]:
+    """Both go pairwise, and give the same bits to every thread."""
+
+    @device_function
+    def over_lanes(value: float, lanes: int) -> float:
+        for level in range(5):
+            if lanes > 1 << level:
+                value = combine(value, shuffle_xor(value, 1 << level))
+        return value
+
+    @device_function
+    def over_team(value: float, team: Team, call: int) -> float:
+        """`call` counts a thread's calls. They alternate between two rows of shared memory, so that
+        one barrier each keeps a fast warp from overwriting what a slow one has yet to read."""
+        value = over_lanes(value, team.size)
+        if team.size > WARP:
+            by_warp = cuda.shared.array((2, _MAX_WARPS), type(value))
+            thread, warps = np.uint32(cuda.threadIdx.x), team.size // WARP
+            if thread % WARP == 0:
+                by_warp[call & 1, thread >> 5] = value
+            cuda.syncthreads()
+            warp = thread & ((1 << team.bits) // WARP - 1)
+            value = over_lanes(by_warp[call & 1, warp] if warp < warps else like(value, 0), warps)
+        return value
+
+    return over_lanes, over_team
 
 
 @device_function
-def block_number() -> int:
-    number: int = cuda.blockIdx.y * cuda.gridDim.x + cuda.blockIdx.x
-    return number
+def _add(left: float, right: float) -> float:
+    return left + right
+
+
+warp_sum, team_sum = _reductions(_add)
+warp_max, team_max = _reductions(larger)
 
 
 @device_function
-def locate(array: Strided, index: tuple[int, ...], wanted: bool) -> Line:
-    """A line of `array`. Threads without work get an absent line, and stay for the shuffles."""
-    return Line(address_of(array, index), array.step, wanted)
+def add_stretch(total: float, number: int, value: float) -> float:
+    """Add one stretch of a looping row to a sum that `team_sum` will finish.
 
-
-@device_function
-def read(format: Format, line: Line, runs: Runs) -> Vector:
-    return widen(format, load(format, line, runs))
-
-
-@device_function
-def write(format: Format, line: Line, runs: Runs, values: Vector) -> None:
-    store(format, line, runs, narrow(format, values))
-
-
-@device_function
-def warp_sum(value: float, lanes: int) -> float:
-    """The pairwise sum over each group of `lanes` threads, with the same bits in all of them."""
-    for level in range(5):
-        if lanes > 1 << level:
-            value += shuffle_xor(value, 1 << level)
-    return value
-
-
-@device_function
-def team_sum(value: float) -> float:
-    """The pairwise sum over the team: by shuffles in a warp, and shared memory across warps."""
-    threads = cuda.blockDim.x
-    value = warp_sum(value, threads)
-    if threads > WARP:
-        warp, lane = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1)
-        if lane == 0:
-            post(value, warp)
-        cuda.syncthreads()
-        value = posted(value, lane) if lane * WARP < threads else like(value, 0)
-        cuda.syncthreads()  # The next sum may post only once all have read this one.
-        value = warp_sum(value, WARP)
-    return value
-
-
-@device_function
-def add_tile(total: float, tile: int, value: float) -> float:
-    """Add a tile's share to a sum that `team_sum` will finish.
-
-    Each lane keeps the warp's sum of every 32nd tile, so no running sum grows long.
+    Each lane keeps the warp's sum of every 32nd stretch, so no running sum grows long.
     """
     value = warp_sum(value, WARP)
-    return total + value if (tile ^ cuda.threadIdx.x) & (WARP - 1) == 0 else total
+    return total + value if (number ^ cuda.threadIdx.x) & (WARP - 1) == 0 else total
 
 
 @device_function
-def write_block_sum(format: Format, line: Line, runs: Runs, values: Vector) -> None:
+def write_block_sum(line: Line, vectors: Vectors, values: Values, norm: Norm) -> None:
     """Write the sum of `values` over the block's teams, taken in their order."""
-    thread, threads, team = cuda.threadIdx.x, cuda.blockDim.x, cuda.threadIdx.y
-    if team > 0:
-        post(values, team * threads + thread)
-    cuda.syncthreads()
-    if team == 0:
-        for other in range(1, cuda.blockDim.y):
-            values += posted(values, other * threads + thread)
-        store(format, line, runs, values)
+    team = norm.team
+    if team.per_block > 1:
+        by_thread = cuda.shared.array((_MAX_LANES, BACKWARD_BLOCK), type(norm.eps))
+        post(by_thread, cuda.threadIdx.x, values)
+        cuda.syncthreads()
+        if team_number(team) > 0:
+            return
+        for other in range(1, team.per_block):
+            values += posted(by_thread, other * team.size + member_number(team), values)
+    write(line, vectors, values)

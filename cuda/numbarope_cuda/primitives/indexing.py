@@ -6,10 +6,10 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 
 from numbarope_cuda.primitives.toolchain import assembly, primitive
-from numbarope_cuda.primitives.vector import INT32
+from numbarope_cuda.primitives.values import INT32, INT64
 
-_INT64 = ir.IntType(64)
-_RUN = types.UniTuple(types.int32, 2)
+Vectors = tuple[tuple[int, int], ...]
+"""A thread's channels of a line: for each vector, its first channel and how many are left."""
 
 
 @primitive
@@ -22,7 +22,7 @@ def unravel(typing: Any, flat: Any, inner_axes: Any) -> Any:
         for divisor in reversed(cgutils.unpack_tuple(builder, operands[1])):
             size, magic, shift = cgutils.unpack_tuple(builder, divisor)
             doubled = builder.add(rest, rest)
-            high = assembly(builder, "mul.hi.u64 $0, $1, $2;", "=l,l,l", _INT64, doubled, magic)
+            high = assembly(builder, "mul.hi.u64 $0, $1, $2;", "=l,l,l", INT64, doubled, magic)
             quotient = builder.lshr(high, shift)
             index.append(builder.sub(rest, builder.mul(quotient, size)))
             rest = quotient
@@ -32,44 +32,32 @@ def unravel(typing: Any, flat: Any, inner_axes: Any) -> Any:
 
 
 @primitive
-def address_of(typing: Any, array: Any, index: Any) -> Any:
-    """Where `array[index]` is."""
+def distance_to(typing: Any, index: Any, strides: Any) -> Any:
+    """Bytes from an array's first element to the one at `index`."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        address, strides, _ = cgutils.unpack_tuple(builder, operands[0])
-        for place, stride in zip(
-            *(cgutils.unpack_tuple(builder, value) for value in (operands[1], strides)), strict=True
-        ):
-            address = builder.add(address, builder.mul(place, stride))
-        return address
+        distance = INT64(0)
+        for pair in zip(*(cgutils.unpack_tuple(builder, each) for each in operands), strict=True):
+            distance = builder.add(distance, builder.mul(*pair))
+        return distance
 
-    return types.int64(array, types.UniTuple(types.int64, len(index))), emit
-
-
-def _run(context: Any, builder: ir.IRBuilder, first: ir.Value, end: ir.Value) -> ir.Value:
-    return context.make_tuple(builder, _RUN, [first, builder.sub(end, first)])
+    return types.int64(types.UniTuple(types.int64, len(index)), strides), emit
 
 
 @primitive
-def run(typing: Any, first: Any, end: Any) -> Any:
-    """The run that starts at channel `first`, and is cut short at channel `end`."""
+def vectors_in(typing: Any, spans: Any, skipped: Any) -> Any:
+    """In each `Span`, the vector that starts after `skipped` channels."""
+    vector = types.UniTuple(types.int32, 2)
+    result = types.UniTuple(vector, len(spans))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        return _run(context, builder, *operands)
+        vectors = []
+        for span in cgutils.unpack_tuple(builder, operands[0]):
+            start, stop = (
+                builder.trunc(edge, INT32) for edge in cgutils.unpack_tuple(builder, span)
+            )
+            first = builder.add(start, operands[1])
+            vectors.append(context.make_tuple(builder, vector, [first, builder.sub(stop, first)]))
+        return context.make_tuple(builder, result, vectors)
 
-    return _RUN(types.int32, types.int32), emit
-
-
-@primitive
-def spaced_runs(typing: Any, count: Any, first: Any, step: Any, end: Any) -> Any:
-    """`run(first + n * step, end)` for each `n` below `count`, which is a constant."""
-    if not isinstance(count, types.IntegerLiteral):
-        return None
-    result = types.UniTuple(_RUN, count.literal_value)
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        _, first, step, end = operands
-        firsts = [builder.add(first, builder.mul(INT32(n), step)) for n in range(len(result))]
-        return context.make_tuple(builder, result, [_run(context, builder, n, end) for n in firsts])
-
-    return result(count, types.int32, types.int32, types.int32), emit
+    return result(spans, types.int32), emit

@@ -3,17 +3,16 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.cuda import cgutils, types
-from numba.cuda.cudadrv import nvvm
+from numba.cuda import types
 
+from numbarope_cuda.jobs import BACKWARD_BLOCK, WARP
 from numbarope_cuda.primitives.toolchain import assembly, primitive
-from numbarope_cuda.primitives.vector import INT32, VectorType, registers_of, vector_of
-from numbarope_cuda.shapes import BACKWARD_BLOCK, MAX_TEAM, WARP
+from numbarope_cuda.primitives.values import INT32, registers_of, values_of
 
 
 @primitive
 def shuffle_xor(typing: Any, value: Any, distance: Any) -> Any:
-    """The float held by lane `own lane ^ distance`. The whole warp must call this together."""
+    """The float held by lane `own lane ^ distance`. All lanes that have not returned must call."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
         own, distance = operands
@@ -23,45 +22,54 @@ def shuffle_xor(typing: Any, value: Any, distance: Any) -> Any:
             assembly(builder, text, "=r,r,r", INT32, word, distance, stays=True)
             for word in registers_of(builder, words)
         ]
-        return builder.bitcast(vector_of(builder, theirs), own.type)
+        return builder.bitcast(values_of(builder, theirs), own.type)
 
     return value(value, types.int32), emit
 
 
-def _cells(builder: ir.IRBuilder, held: ir.Type, slot: ir.Value) -> list[ir.Value]:
-    """Where a slot keeps each lane. Slots are neighbours, so a warp meets no bank conflict."""
-    if isinstance(held, ir.VectorType):
-        name, real, lanes, slots = "thread_vectors", held.element, held.count, BACKWARD_BLOCK
-    else:
-        name, real, lanes, slots = "warp_floats", held, 1, MAX_TEAM // WARP
-    board = builder.module.globals.get(name)
-    if board is None:
-        layout = ir.ArrayType(ir.ArrayType(real, slots), lanes)
-        board = cgutils.add_global_variable(builder.module, layout, name, nvvm.ADDRSPACE_SHARED)
-        board.initializer, board.linkage, board.align = layout(ir.Undefined), "internal", 8
-    return [builder.gep(board, [INT32(0), INT32(lane), slot]) for lane in range(lanes)]
-
-
 @primitive
-def post(typing: Any, value: Any, slot: Any) -> Any:
-    """Put a warp's float, or a thread's vector, in the calling function's shared memory."""
+def start_loads(typing: Any, never_zero: Any) -> Any:
+    """All the loads above start before anything below. The warp must call this together.
+
+    To save registers, ptxas otherwise delays a load until others are used: a second round trip.
+    It moves no load past a warp barrier, and no arithmetic past an exit that it can't rule out.
+    """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        held, slot = operands
-        lanes = registers_of(builder, held) if isinstance(value, VectorType) else [held]
-        for lane, cell in zip(lanes, _cells(builder, held.type, slot), strict=True):
-            builder.store(lane, cell)
+        text = "bar.warp.sync 0xffffffff; { .reg .pred end; setp.eq.s64 end, $0, 0; @end exit; }"
+        assembly(builder, text, "l", ir.VoidType(), *operands, stays=True)
         return context.get_dummy_value()
 
-    return types.void(value, types.int32), emit
+    return types.void(types.int64), emit
+
+
+def _column(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> list[ir.Value]:
+    """A thread's cell for each lane. Threads are neighbours, so a warp meets no bank conflict."""
+    cells = context.make_array(signature.args[0])(context, builder, operands[0]).data
+    first = builder.gep(cells, [operands[1]])
+    lanes = range(signature.args[2].lanes)
+    return [builder.gep(first, [INT32(lane * BACKWARD_BLOCK)]) for lane in lanes]
 
 
 @primitive
-def posted(typing: Any, model: Any, slot: Any) -> Any:
-    """What was put in `slot` before the last barrier, given a value of the same type."""
+def post(typing: Any, cells: Any, thread: Any, values: Any) -> Any:
+    """`cells[:, thread] = values`, for a shared array of `BACKWARD_BLOCK` columns."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        lanes = [builder.load(cell) for cell in _cells(builder, operands[0].type, operands[1])]
-        return vector_of(builder, lanes) if isinstance(model, VectorType) else lanes[0]
+        column = _column(context, builder, signature, operands)
+        for value, cell in zip(registers_of(builder, operands[2]), column, strict=True):
+            builder.store(value, cell)
+        return context.get_dummy_value()
 
-    return model(model, types.int32), emit
+    return types.void(cells, types.int32, values), emit
+
+
+@primitive
+def posted(typing: Any, cells: Any, thread: Any, model: Any) -> Any:
+    """`cells[:, thread]`, as values like `model`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
+        column = _column(context, builder, signature, operands)
+        return values_of(builder, [builder.load(cell) for cell in column])
+
+    return model(cells, types.int32, model), emit

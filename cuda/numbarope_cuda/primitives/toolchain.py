@@ -1,21 +1,34 @@
 """Compiling with numba-cuda on a machine that may have no driver."""
 
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar, cast
+from dataclasses import astuple
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, cast
 
 from cuda.bindings import nvjitlink
 from llvmlite import ir
-from numba.cuda import extending, types
-from numba.cuda.compiler import compile_cuda, kernel_fixup
+from numba.cuda import extending, models, types
+from numba.cuda.compiler import compile_cuda
 from numba.cuda.cudadrv import nvrtc, nvvm
+from numba.cuda.datamodel.models import OpaqueModel
+from numba.cuda.descriptor import cuda_target
 from numba.cuda.dispatcher import CUDADispatcher
 
-from numbarope_cuda.arguments import Small
+from numbarope_cuda.jobs import Fixed, Format, Small
+from numbarope_cuda.variants import Variant, is_parameter, leaves
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _OLDEST_CAPABILITY = (7, 5)
+
+
+class FormatType(types.Dummy):  # type: ignore[misc]
+    def __init__(self, format: Format) -> None:
+        self.format = format
+        super().__init__("_".join(map(str, astuple(format))))
+
+
+models.register_model(FormatType)(OpaqueModel)
 
 
 class _DeviceFunction(CUDADispatcher):  # type: ignore[misc]
@@ -57,28 +70,71 @@ def assembly(
     return builder.asm(signature, text, constraints, operands, side_effect=stays)
 
 
-def compile_lto_ir(
-    kernel: Any, arguments: tuple[Any, ...], arithmetic: str, capability: tuple[int, int], name: str
-) -> bytes:
-    """A `cuda.jit` kernel for arguments like these, ready to link, with its entry called `name`.
+class Body(NamedTuple):
+    """A kernel in LLVM IR, as a device function that takes every number as an argument."""
+
+    name: str
+    modules: list[str]
+
+
+def body_of(kernel: Any, variant: Variant) -> Body:
+    """A `cuda.jit` kernel, compiled for the types of the variant's arguments."""
+    signature = _type_of(variant.arguments, variant.data.arithmetic)
+    function: Any = device_function(kernel.py_func)
+    result = function.compile_device(tuple(signature))
+    # A function is listed once for each caller, and its shared arrays may be defined only once.
+    return Body(result.fndesc.llvm_func_name, list(dict.fromkeys(result.library.llvm_strs)))
+
+
+def specialize(body: Body, variant: Variant, capability: tuple[int, int]) -> bytes:
+    """The kernel with the variant's fixed numbers folded in, ready to link.
 
     nvJitLink takes PTX too, but assembles it as a part of some larger program. On sm_80 a shuffle
     in a loop is then a call by the ABI, and registers spill around it.
     """
-    signature = tuple(_type_of(value, getattr(types, arithmetic)) for value in arguments)
-    result = compile_cuda(kernel.py_func, None, signature, cc=capability)
-    entry = result.library.get_function(result.fndesc.llvm_func_name)
-    kernel_fixup(entry, debug=False)
-    nvvm.set_launch_bounds(entry, kernel.targetoptions["launch_bounds"])
-    modules = [module.replace(entry.name, name) for module in result.library.llvm_strs]
+    modules = [str(_entry_point(body.name, variant)), *body.modules]
     arch = "compute_{}{}".format(*capability)
     lto_ir: bytes = nvvm.compile_ir(modules, arch=arch, opt=3, fma=False, gen_lto=None)
     return lto_ir
 
 
+def _entry_point(body: str, variant: Variant) -> ir.Module:
+    """It calls the body with its parameters and the fixed numbers."""
+    context, arithmetic = cuda_target.target_context, variant.data.arithmetic
+    fields = [
+        (leaf, context.get_argument_type(_type_of(leaf, arithmetic)))
+        for leaf in leaves(variant.arguments)
+    ]
+    passed = [kind for leaf, kind in fields if is_parameter(leaf)]
+    entry = ir.Function(_module(), ir.FunctionType(ir.VoidType(), passed), variant.name)
+    builder, parameters = ir.IRBuilder(entry.append_basic_block()), iter(entry.args)
+
+    def argument(leaf: Any, kind: ir.Type) -> ir.Value:
+        if isinstance(leaf, Fixed):
+            return kind(leaf.value if isinstance(leaf.value, float) else int(leaf.value))
+        return kind(None) if isinstance(leaf, Format) else next(parameters)
+
+    # Numba's functions return a status, and take first the place for their result.
+    result = builder.alloca(context.get_argument_type(types.none))
+    arguments = [result, *(argument(*field) for field in fields)]
+    signature = ir.FunctionType(ir.IntType(32), [each.type for each in arguments])
+    builder.call(ir.Function(entry.module, signature, body), arguments)
+    builder.ret_void()
+    nvvm.set_cuda_kernel(entry)
+    nvvm.set_launch_bounds(entry, variant.launch_bound)
+    return entry.module
+
+
+def _module() -> ir.Module:
+    module = ir.Module()
+    module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    nvvm.add_ir_version(module)
+    return module
+
+
 def link(lto_ir: bytes, capability: tuple[int, int], output: Literal["ptx", "cubin"]) -> bytes:
     """The cubin, or the PTX that it is assembled from."""
-    # Without contraction, only an explicit `fma` fuses, so that twin variants round alike.
+    # Without contraction, only an explicit `fma` fuses, so that all variants round alike.
     options = ["-arch=sm_{}{}".format(*capability), "-lto", "-fma=0", *["-ptx"] * (output == "ptx")]
     linker = nvjitlink.create(len(options), options)
     try:
@@ -93,10 +149,7 @@ def link(lto_ir: bytes, capability: tuple[int, int], output: Literal["ptx", "cub
 
 def empty_ptx() -> str:
     """A module with no code: the quickest proof that NVVM loads, and its header has the release."""
-    module = ir.Module()
-    module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
-    nvvm.add_ir_version(module)
-    ptx: bytes = nvvm.compile_ir(str(module), arch="compute_75")
+    ptx: bytes = nvvm.compile_ir(str(_module()), arch="compute_75")
     return ptx.decode().strip("\0")
 
 
@@ -110,10 +163,14 @@ def capabilities() -> list[tuple[int, int]]:
     return sorted(known for known in nvrtc.get_supported_ccs() if known >= _OLDEST_CAPABILITY)
 
 
-def _type_of(value: Any, real: types.Type) -> types.Type:
+def _type_of(value: Any, real: str) -> types.Type:
+    if isinstance(value, Format):
+        return FormatType(value)
+    if isinstance(value, Fixed):
+        return _type_of(value.value, real)
     if isinstance(value, Small):
         return types.int32
     if not isinstance(value, tuple):
-        return real if isinstance(value, float) else types.int64
+        return getattr(types, real) if isinstance(value, float) else types.int64
     members = [_type_of(member, real) for member in value]
     return types.BaseTuple.from_types(members, type(value))

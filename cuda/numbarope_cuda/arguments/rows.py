@@ -1,0 +1,94 @@
+"""The arguments of the row kernels."""
+
+import math
+from dataclasses import replace
+
+from numbarope._plan import LARGEST, Gradient, Quantization, RowPlan, arithmetic_of
+from numbarope_cuda import shapes
+from numbarope_cuda.arguments.common import BY_ONE, Layout, all_aligned, divisor, fixed, scale, span
+from numbarope_cuda.device import Shape
+from numbarope_cuda.jobs import Measure, RowGradients, RowJob
+from numbarope_cuda.variants import Variant
+
+_UNMERGED_RANK = 3
+"""Row axes that did not merge are padded, so that one kernel serves a transposed tensor's sizes."""
+
+
+def row_call(plan: RowPlan, capability: tuple[int, int]) -> tuple[Variant, Shape]:
+    *axes, width = plan.source.shape
+    layout, backward = _layout(plan, capability), plan.gradient is not None
+    if len(axes) > 1 or not layout.aligned:
+        axes = [1] * (_UNMERGED_RANK - len(axes)) + axes
+    rows, rank, quantization = math.prod(axes), len(axes), plan.quantization
+    group_members = _group_members(quantization, width, layout.lanes)
+    computed = quantization.computed if quantization else None
+    shape = shapes.row_shape(layout.dtype, layout.lanes, width, backward=backward)
+    team = max(shape.team, group_members)
+    block, covered = shapes.block_of(team, backward=backward), team * layout.lanes
+    spans = tuple(span(number * covered, width) for number in range(shape.vectors))
+    job = RowJob(
+        rows=rows,
+        inner_axes=tuple(map(divisor, axes[1:])),
+        spans=layout.if_aligned(spans),
+        stretch=layout.if_aligned(fixed(shape.vectors * covered)),
+        stretches=layout.if_aligned(fixed(shape.stretches)),
+        norm=layout.norm(plan.norm, plan.weight is not None, width, team, block),
+        source=layout.strided(plan.source, rank),
+        target=layout.strided(plan.target, rank),
+        weight=layout.if_aligned(layout.strided(plan.weight, rank)),
+        residual=layout.strided(plan.residual, rank),
+        summed=layout.strided(plan.summed, rank),
+        gate=layout.strided(plan.gate.values if plan.gate else None, rank),
+        gate_first=fixed(plan.gate is not None and plan.gate.first),
+        scale=scale(quantization.given if quantization else None),
+        measure=Measure(
+            scales=replace(layout, aligned=False).strided(computed, rank, "float32"),
+            limit=fixed(LARGEST.get(plan.target.dtype, 1.0)),
+            group_members=fixed(group_members),
+        ),
+    )
+    kind = "held" if shape.stretches == 1 else "looping"
+    bound = shapes.launch_bound(block, backward=backward, heavy=backward and plan.gate is not None)
+    if plan.gradient is None:
+        variant = Variant("row", f"{kind}_row", layout.format(), bound, (job,))
+        return variant, shapes.launch_shape(shapes.divide_up(rows, block // team), block)
+    gradients, blocks = _gradients(plan, plan.gradient, layout, job, block // team)
+    variant = Variant("row_backward", f"{kind}_rows", layout.format(), bound, (job, gradients))
+    return variant, shapes.launch_shape(blocks, block)
+
+
+def _layout(plan: RowPlan, capability: tuple[int, int]) -> Layout:
+    """A quantised result takes eight channels to a vector, so that a warp covers any group."""
+    dtype = (plan.gradient.upstream if plan.gradient else plan.source).dtype
+    lanes = shapes.lanes_of(plan.target.dtype if plan.quantization else dtype)
+    operands = [plan.source, plan.target, plan.weight, plan.residual, plan.summed]
+    operands += [plan.gate.values if plan.gate else None, *(plan.gradient or ())]
+    aligned = plan.source.shape[-1] % lanes == 0 and all_aligned(operands, lanes)
+    return Layout(dtype, lanes, aligned, capability)
+
+
+def _group_members(quantization: Quantization | None, width: int, lanes: int) -> int:
+    size = quantization.group_size if quantization else width
+    return size // lanes if size < width else 0
+
+
+def _gradients(
+    plan: RowPlan, gradient: Gradient, layout: Layout, job: RowJob, teams: int
+) -> tuple[RowGradients, int]:
+    """With the number of blocks."""
+    rank, partials = len(job.source.strides), gradient.partials
+    grouped = plan.weight is not None and len(plan.weight.shape) == 2
+    groups = plan.source.shape[-2] if grouped else 1
+    shares = partials.shape[0] if partials else shapes.divide_up(job.rows, groups * teams)
+    by_share = layout.strided(partials, 2, arithmetic_of(layout.dtype))
+    gradients = RowGradients(
+        shares=shares,
+        grouped=fixed(grouped),
+        groups=divisor(groups) if grouped else BY_ONE,
+        upstream=layout.strided(gradient.upstream, rank),
+        gate=layout.strided(gradient.gate, rank),
+        partials=layout.if_aligned(
+            by_share if grouped else by_share._replace(strides=by_share.strides[::-1])
+        ),
+    )
+    return gradients, shares * groups

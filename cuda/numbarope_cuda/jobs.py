@@ -1,0 +1,222 @@
+"""The named tuples that a kernel receives.
+
+In a job, an int is an int64, a `Small` is an int32 and a float has the arithmetic dtype. Any of
+them may be `Fixed`: it is then compiled into the kernel, and the branches that it decides vanish.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WARP = 32
+MAX_TEAM = 1024
+"""CUDA's limit on a block. A kernel that allows it gets at most 64 registers a thread."""
+BACKWARD_BLOCK = 128
+"""The threads in a backward block of small teams, which add up their weight gradients."""
+ALIGNMENT = 16
+"""Bytes in the widest load or store."""
+INDEX_DTYPES = (None, "int32", "uint32", "int64")
+
+
+class Small(int):
+    """A flag or a bounded size. A GPU needs two instructions for most of what an int64 does."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A number that the kernel is compiled for, and that takes no parameter."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Format:
+    """How an array's elements are stored. It is all in its Numba type, and takes no parameter."""
+
+    dtype: str
+    arithmetic: str
+    lanes: int
+    """Channels in a vector."""
+    aligned: bool
+    """Whether every vector is whole and can move at once. If not, it moves by element."""
+    native: bool
+    """Whether this GPU has an instruction that rounds two floats to the dtype."""
+
+
+class Line(NamedTuple):
+    """One row or head in memory. An absent one reads as zeros and takes no stores."""
+
+    format: Format
+    address: int
+    step: int
+    """Bytes from one channel to the next."""
+    present: int
+
+
+class Strided(NamedTuple):
+    """An array of lines."""
+
+    first: Line
+    strides: tuple[int, ...]
+
+
+class Indices(NamedTuple):
+    """An integer array, by `(axis, batch, token)`."""
+
+    address: int
+    strides: tuple[int, ...]
+    kind: int
+    """Its dtype's place in `INDEX_DTYPES`: 0 if there is no array."""
+
+
+class Divisor(NamedTuple):
+    """Divides any `0 <= n < 2**63` by `size`, as the top half of `2n * magic`, shifted right."""
+
+    size: int
+    magic: int
+    shift: int
+
+
+class Team(NamedTuple):
+    """The threads that share a row or a head: 2ⁿ lanes of a warp, or the whole block."""
+
+    size: int
+    bits: int
+    """Enough to number its members."""
+    per_block: int
+
+
+class Span(NamedTuple):
+    """Channels that a team covers with one vector each, in the order of its members."""
+
+    start: int
+    stop: int
+
+
+class Norm(NamedTuple):
+    data: Format
+    team: Team
+    inv_width: float
+    eps: float
+    weight_offset: float
+    """1 without a weight, which reads as zeros."""
+    round_before_weight: int
+
+
+class Scale(NamedTuple):
+    """What results are divided by, if `given`: a float32 in memory, or else `number`."""
+
+    given: int
+    number: float
+    in_memory: int
+    address: int
+    stride: int
+    """From one head's to the next."""
+
+
+class Measure(NamedTuple):
+    """The scales that a kernel works out, if that array is present."""
+
+    scales: Strided
+    limit: float
+    """The largest value of the target's dtype."""
+    group_members: int
+    """The threads whose vectors make a group, or 0 for one scale a row."""
+
+
+class RowJob(NamedTuple):
+    rows: int
+    inner_axes: tuple[Divisor, ...]
+    """The sizes of all row axes but the first."""
+    spans: tuple[Span, ...]
+    """What the team holds at once: all of the row, or a looping kernel's first stretch of it."""
+    stretch: int
+    stretches: int
+    norm: Norm
+    source: Strided
+    target: Strided
+    weight: Strided
+    residual: Strided
+    summed: Strided
+    gate: Strided
+    gate_first: int
+    scale: Scale
+    measure: Measure
+
+
+class RowGradients(NamedTuple):
+    """What the backward pass needs beside a `RowJob`. A block takes one share of one group."""
+
+    shares: int
+    grouped: int
+    groups: Divisor
+    upstream: Strided
+    gate: Strided
+    partials: Strided
+    """By `(share, group)`."""
+
+
+class Channels(NamedTuple):
+    """How a head is dealt to a team. Its first members rotate, and the others pass channels on."""
+
+    rotating_members: int
+    rotating: tuple[Span, Span]
+    front: Span
+    """The channels before those that rotate."""
+    back: Span
+
+
+class Angles(NamedTuple):
+    offset: int
+    interleaved: int
+    pairs: tuple[Span, ...]
+    """The pairs in `Channels.rotating`."""
+    turns: Line
+    cos: Strided
+    sin: Strided
+    cos_scale: float
+    sin_scale: float
+    positions: Indices
+    offsets: Indices
+    lowest: int
+    highest: int
+    cycle_sections: int
+    section_edges: tuple[int, ...]
+    """For each axis, its first pair, or with `cycle_sections` the pair at which it stops."""
+
+
+class Pages(NamedTuple):
+    slots: Indices
+    block_size: Divisor
+    capacity: int
+
+
+class HeadPart(NamedTuple):
+    """One tensor. Each token has a *crew* of 2ⁿ teams, which deal its heads among them."""
+
+    blocks: int
+    crew_bits: int
+    heads: int
+    channels: Channels
+    normalized: int
+    norm: Norm
+    paged: int
+    source: Strided
+    target: Strided
+    weight: Line
+    scale: Scale
+    upstream: Strided
+    partials: Strided
+
+
+class Tokens(NamedTuple):
+    total: int
+    batched: int
+    in_sequence: Divisor
+
+
+class HeadJob(NamedTuple):
+    tokens: Tokens
+    angles: Angles
+    pages: Pages
+    parts: tuple[HeadPart, HeadPart, HeadPart]
+    """Their blocks follow one another. An unused part has none."""

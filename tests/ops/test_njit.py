@@ -71,9 +71,28 @@ def test_results_have_the_bits_that_python_gets():
         assert_same_bits(actual, expected)
 
 
+def gated_and_quantised(x, weight, cache):
+    y, scales = nr.rms_norm_quant(x, weight, dtype="int8", group_size=32)
+    fixed, scale, summed = nr.add_rms_norm_quant(x, x, dtype=np.int8, scale=0.5)
+    parts = x[:, :2], x[:, 2:3], None
+    q = nr.qkv_rope_to_cache(parts, cache, None, np.arange(3), None)
+    return nr.gated_rms_norm(x, x, weight), y, scales, fixed, np.full(1, scale), summed, q, cache
+
+
+def test_results_may_have_other_dtypes_and_ranks_than_the_inputs():
+    compiled, plain = (
+        function(X, WEIGHT, np.zeros((1, 3, 1, 64), np.float32))
+        for function in (numba.njit(gated_and_quantised), gated_and_quantised)
+    )
+    for actual, expected in zip(compiled, plain, strict=True):
+        assert_same_bits(actual, expected)
+    with pytest.raises(numba.TypingError, match="Numba has no float8"):
+        numba.njit(lambda x: nr.rms_norm_quant(x, dtype="float8_e5m2"))(X)
+
+
 def test_every_op_has_a_numba_type():
     ops = [op for op in vars(nr).values() if inspect.isfunction(op) and op.__kwdefaults__]
-    assert len(ops) >= 8
+    assert len(ops) >= 11
     assert all(isinstance(numba.typeof(op), numba.types.Function) for op in ops)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numbarope import reference
 from numbarope._bench.inputs import Array, Inputs, positions_of
 from numbarope._bench.ours import norm_options, rotary_of
-from numbarope._bench.workloads import CACHE_OP, Workload
+from numbarope._bench.workloads import CACHE_OP, CACHE_SCALE, Workload
 from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import as_numpy, is_array
 from numbarope._verify.compare import NMSE_LIMITS, Expected, compare, flatten, within
@@ -79,8 +79,9 @@ class Checker:
     def _expect_forward(self, strict: bool) -> list[Expected]:
         workload, inputs = self._workload, self._inputs
         data, _ = self._operands(self._tokens)
-        norm = norm_options(workload) if workload.norms else {}
+        norm = norm_options(workload) if inputs.weights else {}
         if workload.facts.rows:
+            norm |= _row_options(workload)
             results = expect(workload.op, *data, *inputs.weights, strict=strict, **norm)
             return results if strict else list(map(_even_if_truncated, results))
         layouts: dict[str, Any] = {"layout": workload.layout, "out_layout": workload.out_layout}
@@ -92,9 +93,14 @@ class Checker:
         options = {"positions": positions, "strict": strict, **norm}
         if workload.op != CACHE_OP:
             return expect(workload.op, *data, *inputs.weights, rotary, **layouts, **options)
-        options |= dict(zip(("q_weight", "k_weight"), inputs.weights, strict=False))
-        slots = np.arange(len(self._tokens))
-        return expect(CACHE_OP, *data, *inputs.caches, slots, rotary, norm=bool(norm), **options)
+        if workload.qkv == "latent":
+            options |= {"v_norm": True, "v_weight": inputs.weights[0]}
+        elif workload.norms:
+            options |= {"norm": True, "q_weight": inputs.weights[0], "k_weight": inputs.weights[1]}
+        if workload.narrow_dtype:
+            options |= {"k_scale": CACHE_SCALE, "v_scale": CACHE_SCALE}
+        qkv, slots = data[0] if workload.qkv == "packed" else tuple(data), np.arange(len(data[0]))
+        return expect(CACHE_OP, qkv, *inputs.k_and_v_caches, slots, rotary, **options)
 
     @functools.cached_property
     def _weight_gradients(self) -> list[Array]:
@@ -109,6 +115,11 @@ class Checker:
         workload, weights = self._workload, self._inputs.weights
         data, upstreams = self._operands(tokens)
         norm = norm_options(workload)
+        if workload.op == "gated_rms_norm":
+            *for_data, dweight = _backward.gated_rms_norm_backward(
+                upstreams[0], data[0], data[1], weights[0], **_row_options(workload), **norm
+            )
+            return for_data, [dweight]
         if workload.facts.rows:
             added = workload.op == "add_rms_norm"
             trains = workload.mode == "training"
@@ -141,6 +152,12 @@ class Checker:
             [_take(array, tokens, axis) for array in data],
             [_take(array, tokens, out_axis) for array in inputs.upstreams],
         )
+
+
+def _row_options(workload: Workload) -> dict[str, Any]:
+    if workload.facts.quantizes:
+        return {"dtype": workload.stored_dtype, "group_size": workload.group_size}
+    return {"gate_first": True} if workload.gate_first else {}
 
 
 def _take(array: Array, tokens: Array, axis: int) -> Array:

@@ -100,6 +100,8 @@ class Contest:
             try:
                 if self.place.arrays == "numba":
                     raise Unsupported("needs torch tensors on the GPU")
+                if not (peer.general or self.workload.is_plain):
+                    raise Unsupported("is not set up for this op or case")
                 formulations = peer.formulate(self.workload)
             except Exception as error:
                 return _gave_up(outcome, error)
@@ -127,7 +129,7 @@ class Contest:
             result = calls[0]()
         if formulation.heads_first:
             result = [_swap_heads_and_tokens(output) for output in flatten(result)]
-        if wrong := self.checker.mismatch(result, sets[0].caches, strict=formulation.ours):
+        if wrong := self.checker.mismatch(result, sets[0].k_and_v_caches, strict=formulation.ours):
             return _Entry(outcome._replace(status="wrong", detail=wrong))
         del result
         in_model = self.workload.situation is Situation.AFTER_MATMUL
@@ -152,7 +154,7 @@ class Contest:
             if formulation.heads_first:
                 operands = [_swap_heads_and_tokens(operand) for operand in operands]
             if self.workload.mode == "training":
-                calls.append(_training_step(function, operands, inputs.weights))
+                calls.append(_training_step(function, operands, inputs))
             elif self.workload.needs_gradient:
                 calls.append(functools.partial(function, *(x.requires_grad_() for x in operands)))
             else:
@@ -160,13 +162,13 @@ class Contest:
         return calls
 
 
-def _training_step(function: Function, operands: Sequence[Array], weights: Sequence[Array]) -> Call:
+def _training_step(function: Function, operands: Sequence[Array], inputs: Inputs) -> Call:
     """Forward, then the gradients of the data and the weights, with no `.grad` to accumulate."""
     import torch
 
-    half = len(operands) // 2
-    data = [operand.detach().requires_grad_() for operand in operands[:half]]
-    upstreams, leaves = operands[half:], [*data, *weights]
+    count = len(operands) - len(inputs.upstreams)
+    data = [operand.detach().requires_grad_() for operand in operands[:count]]
+    upstreams, leaves = operands[count:], [*data, *inputs.weights]
 
     def step() -> Any:
         outputs = function(*data)

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numbarope._bench.elementwise import converted, quantized, saturated, silu
 from numbarope._bench.inputs import Array, Inputs
-from numbarope._bench.workloads import CACHE_OP, Workload
+from numbarope._bench.workloads import CACHE_OP, CACHE_SCALE, Workload
 
 Function = Callable[..., Any]
 """Takes `Inputs.operands` and returns what the public op does."""
@@ -40,8 +42,8 @@ class Steps(NamedTuple):
     """A library's parts of the ops."""
 
     norm: Callable[[Array, Array], Array]
-    rotate: Step | None
-    transpose: Step
+    rotate: Step | None = None
+    transpose: Step | None = None
     """From `bshd` to a contiguous `bhsd`."""
     widen: Step | None = None
     """With `narrow`, for libraries that do best by staying in float32 between steps."""
@@ -54,12 +56,16 @@ def reusing(workload: Workload, function: Function) -> Function:
     """With ready results, each call of `function` gets an earlier call's result as its `out`."""
     if not workload.ready:
         return function
-    # A step is called for Q and K in turn.
-    results: collections.deque[Array] = collections.deque(None for _ in workload.head_counts[:2])
+    same_shapes = len(set(workload.head_counts[:2])) < len(workload.head_counts[:2])
+    # One step may serve Q and K in turn, and their shapes may be the same.
+    results: dict[object, collections.deque[Array]] = collections.defaultdict(
+        lambda: collections.deque([None] * (2 if same_shapes else 1))
+    )
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        results.append(function(*args, **kwargs, out=results.popleft()))
-        return results[-1]
+    def call(x: Array, *args: Any, **kwargs: Any) -> Any:
+        ready = results[x.shape]
+        ready.append(function(x, *args, **kwargs, out=ready.popleft()))
+        return ready[-1]
 
     return call
 
@@ -67,22 +73,43 @@ def reusing(workload: Workload, function: Function) -> Function:
 def compose(workload: Workload, inputs: Inputs, steps: Steps) -> Function:
     """The workload's op, made of `steps`."""
     if workload.op == "transpose_heads":
+        assert steps.transpose is not None
         return steps.transpose
-    weights = inputs.weights or (None, None)
+    if workload.facts.rows:
+        return _compose_rows(workload, inputs.weights[0], steps)
+    weights = inputs.weights if workload.norms else (None, None)
     first, *others = [_chain(workload, steps, weight) for weight in weights]
-    if workload.op == "add_rms_norm":
-
-        def add_then_norm(x: Array, residual: Array) -> tuple[Array, Array]:
-            summed = steps.add(x, residual)
-            return first(summed), summed
-
-        return add_then_norm
     if len(workload.head_counts) == 1:
         return first
     (second,) = others
-    if workload.op == CACHE_OP:
-        return cache_write(workload, inputs, lambda q, k: (first(q), second(k)), steps.write_rows)
-    return lambda q, k: (first(q), second(k))
+    if workload.op != CACHE_OP:
+        return lambda q, k: (first(q), second(k))
+    v_norm = None
+    if workload.qkv == "latent":
+        v_norm = _chain(workload, steps._replace(rotate=None), *inputs.weights)
+    return cache_write(
+        workload, inputs, lambda q, k: (first(q), second(k)), steps.write_rows, v_norm
+    )
+
+
+def _compose_rows(workload: Workload, weight: Array, steps: Steps) -> Function:
+    if workload.facts.quantizes:
+        steps = steps._replace(narrow=functools.partial(quantized, workload))
+    elif workload.wide_residual and steps.narrow is None:
+        steps = steps._replace(narrow=lambda norm: converted(norm, workload.dtype))
+    norm = _chain(workload, steps, weight)
+
+    def add_then_norm(x: Array, residual: Array) -> tuple[Array, Array]:
+        summed = steps.add(x, residual)
+        return norm(summed), summed
+
+    if "residual" in workload.facts.inputs:
+        return add_then_norm
+    if "gate" not in workload.facts.inputs:
+        return norm
+    if workload.gate_first:
+        return lambda x, gate: norm(x * silu(gate))
+    return lambda x, gate: norm(x) * silu(gate)
 
 
 def cache_write(
@@ -90,20 +117,28 @@ def cache_write(
     inputs: Inputs,
     prepare_qk: Function,
     write_rows: Callable[[Array, Array, Array], object] = _write_rows,
+    v_norm: Step | None = None,
 ) -> Function:
-    """Split QKV, prepare Q and K, and store K and V in caches that are flat over their slots."""
+    """Prepare Q, K and V, and store K and V in caches that are flat over their slots."""
     heads, kv_heads, _ = workload.head_counts
     shape = workload.tokens, -1, workload.model.head_dim
-    _, slots = inputs.indices
+    (_, slots), dtype = inputs.indices, workload.narrow_dtype
 
-    def write(qkv: Array, k_cache: Array, v_cache: Array) -> Array:
-        parts = qkv.reshape(shape)
-        q, k = prepare_qk(parts[:, :heads], parts[:, heads : heads + kv_heads])
+    def write(q: Array, k: Array, v: Array, k_cache: Array, v_cache: Array) -> Array:
+        q, k = prepare_qk(q, k)
+        if v_norm is not None:
+            v = v_norm(v)
+        if dtype is not None:
+            k, v = (saturated(converted(part, "float32") / CACHE_SCALE, dtype) for part in (k, v))
         write_rows(k_cache, slots, k)
-        write_rows(v_cache, slots, parts[:, heads + kv_heads :])
+        write_rows(v_cache, slots, v)
         return q
 
-    return write
+    def split_and_write(qkv: Array, k_cache: Array, v_cache: Array) -> Array:
+        parts, end = qkv.reshape(shape), heads + kv_heads
+        return write(parts[:, :heads], parts[:, heads:end], parts[:, end:], k_cache, v_cache)
+
+    return split_and_write if workload.qkv == "packed" else write
 
 
 def broadcast_tables(workload: Workload, inputs: Inputs) -> tuple[Array, ...]:

@@ -124,8 +124,8 @@ class _NumbaGpu(_Gpu):
         return int(self._cuda.current_context().get_memory_info().free)
 
     def _upload(self, array: Array) -> Array:
-        if array.dtype.name == "bfloat16":  # `to_device` does not know it.
-            return self._cuda.to_device(array.view(np.uint16)).view(array.dtype)
+        if array.dtype.type.__module__ == "ml_dtypes":  # `to_device` does not know these.
+            return self._cuda.to_device(array.view(f"u{array.itemsize}")).view(array.dtype)
         return self._cuda.to_device(array)
 
     def _copy_call(self, target: Array, source: Array) -> Call:

@@ -4,12 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names of bfloat16 and float8)
 import numpy as np
 from numpy.typing import NDArray
 
 from numbarope import reference
-from numbarope._bench.workloads import CACHE_OP, FIRST_POSITION, Workload
-from numbarope._dtypes import FLOATS
+from numbarope._bench.workloads import (
+    CACHE_OP,
+    FIRST_POSITION,
+    LATENT_SIZE,
+    UNROTATED_SIZE,
+    Workload,
+)
 from numbarope._plan import arithmetic_of
 from numbarope._verify.arrays import aligned_copy
 
@@ -42,35 +48,48 @@ class Inputs(NamedTuple):
         if workload.packed:
             heads, kv_heads = workload.head_counts
             data = data[0][:, :, :heads], data[0][:, :, heads : heads + kv_heads]
-        return *data, *self.caches, *self.upstreams
+        elif workload.qkv == "latent":
+            data = data[0][:, :, UNROTATED_SIZE:], *_split_latent(data[1])
+        return *data, *self.k_and_v_caches, *self.upstreams
+
+    @property
+    def k_and_v_caches(self) -> tuple[Array, ...]:
+        return _split_latent(self.caches[0]) if len(self.caches) == 1 else self.caches
+
+
+def _split_latent(array: Array) -> tuple[Array, Array]:
+    """The rotated channels stand for K, and the latent ones for V."""
+    leading = (slice(None),) * (array.ndim - 1)
+    return array[(*leading, slice(LATENT_SIZE, None))], array[(*leading, slice(LATENT_SIZE))]
 
 
 def make_inputs(workload: Workload) -> Inputs:
     """The same host arrays on every run."""
     generator = np.random.default_rng(0)
-    dtype = FLOATS[workload.dtype]
     model = workload.model
 
-    def random(shape: tuple[int, ...]) -> NDArray[Any]:
+    def random(shape: tuple[int, ...], dtype: str = workload.dtype) -> NDArray[Any]:
         size = math.prod(shape)
         values = generator.standard_normal(min(size, _PERIOD), np.float32).astype(dtype)
         return aligned_copy(np.resize(values, shape))
 
-    def weight() -> NDArray[Any]:
-        gain = generator.uniform(0.5, 1.5, model.width if is_row else model.head_dim)
-        return aligned_copy((gain - model.weight_offset).astype(dtype))
+    def weight(width: int) -> NDArray[Any]:
+        gain = generator.uniform(0.5, 1.5, width)
+        return aligned_copy((gain - model.weight_offset).astype(workload.dtype))
 
-    is_row = workload.facts.rows
     blocks = math.ceil(workload.tokens / BLOCK_SIZE)
-    cache_shape = blocks, BLOCK_SIZE, model.kv_heads, model.head_dim
     slots = generator.permutation(blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
     positions = positions_of(workload)
-    upstream_shapes = [] if workload.mode == "forward" else _shapes(workload, workload.out_layout)
+    dtypes = workload.dtype, workload.residual_dtype, workload.dtype
+    upstream_shapes = _shapes(workload, workload.out_layout)[: len(workload.facts.results)]
     return Inputs(
-        data=tuple(map(random, _data_shapes(workload))),
-        caches=(np.zeros(cache_shape, dtype),) * 2 if workload.op == CACHE_OP else (),
-        upstreams=tuple(map(random, upstream_shapes)),
-        weights=tuple(weight() for _ in workload.head_counts[:2] if workload.norms),
+        data=tuple(map(random, _data_shapes(workload), dtypes)),
+        caches=tuple(
+            np.zeros((blocks, BLOCK_SIZE, model.kv_heads, size), workload.stored_dtype)
+            for size in _cache_sizes(workload)
+        ),
+        upstreams=() if workload.mode == "forward" else tuple(map(random, upstream_shapes)),
+        weights=tuple(map(weight, _weight_widths(workload))),
         tables=_tables(workload, positions) if workload.rotates else (),
         indices=(
             positions if workload.computed else np.arange(workload.tokens),
@@ -87,7 +106,7 @@ def for_peers(workload: Workload, inputs: Inputs) -> Inputs:
             aligned_copy((weight.astype(np.float64) + offset).astype(weight.dtype))
             for weight in inputs.weights
         ),
-        caches=tuple(cache.reshape(-1, *cache.shape[2:]) for cache in inputs.caches),
+        caches=tuple(cache.reshape(-1, *cache.shape[2:]) for cache in inputs.k_and_v_caches),
     )
 
 
@@ -104,11 +123,30 @@ def _shapes(workload: Workload, layout: str) -> list[tuple[int, ...]]:
 def _data_shapes(workload: Workload) -> list[tuple[int, ...]]:
     model = workload.model
     all_heads = model.heads + 2 * model.kv_heads
+    if workload.qkv == "latent":
+        q = workload.tokens, model.heads, UNROTATED_SIZE + model.head_dim
+        return [q, (workload.tokens, 1, *_cache_sizes(workload))]
+    if workload.qkv == "separate":
+        return _shapes(workload, "shd")
     if workload.op == CACHE_OP:
         return [(workload.tokens, all_heads * model.head_dim)]
     if workload.packed:
         return [(1, workload.tokens, all_heads, model.head_dim)]
     return _shapes(workload, workload.layout)
+
+
+def _cache_sizes(workload: Workload) -> list[int]:
+    if workload.qkv == "latent":
+        return [LATENT_SIZE + workload.model.head_dim]
+    return [workload.model.head_dim] * 2 if workload.op == CACHE_OP else []
+
+
+def _weight_widths(workload: Workload) -> list[int]:
+    if workload.facts.rows:
+        return [workload.model.width]
+    if workload.qkv == "latent":
+        return [LATENT_SIZE]
+    return [size for _, size in workload.head_shapes[:2] if workload.norms]
 
 
 def positions_of(workload: Workload) -> NDArray[Any]:

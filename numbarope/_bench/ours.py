@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import numbarope as nr
-from numbarope._bench.formulas import Formulation, Function, cache_write, reusing
+from numbarope._bench.formulas import Formulation, Function, Steps, cache_write, compose, reusing
 from numbarope._bench.inputs import Array, Inputs
-from numbarope._bench.workloads import CACHE_OP, FIRST_POSITION, Workload
+from numbarope._bench.workloads import CACHE_OP, CACHE_SCALE, FIRST_POSITION, Workload
 
 
 def formulate(workload: Workload) -> Formulation:
@@ -57,6 +57,10 @@ def _fused(workload: Workload, inputs: Inputs) -> Function:
     layout, out_layout = workload.layout, place.get("out_layout")
     positions, offset = place.get("positions"), place.get("offset", 0)
     (token_positions, slots), norms = inputs.indices, workload.norms
+    gate_first, dtype, group_size = workload.gate_first, workload.stored_dtype, workload.group_size
+    scale = CACHE_SCALE if workload.narrow_dtype else None
+    latent = workload.qkv == "latent"
+    q_weight, v_weight = (None, weight) if latent else (weight, None)
     # fmt: off
     calls: dict[str, Function] = {
         "rms_norm": lambda x, out=None: nr.rms_norm(
@@ -64,6 +68,18 @@ def _fused(workload: Workload, inputs: Inputs) -> Function:
         ),
         "add_rms_norm": lambda x, residual, out=None: nr.add_rms_norm(
             x, residual, weight, eps=eps, weight_offset=shift, round_before_weight=rounds, out=out,
+        ),
+        "gated_rms_norm": lambda x, gate, out=None: nr.gated_rms_norm(
+            x, gate, weight, gate_first=gate_first,
+            eps=eps, weight_offset=shift, round_before_weight=rounds, out=out,
+        ),
+        "rms_norm_quant": lambda x, out=None: nr.rms_norm_quant(
+            x, weight, dtype=dtype, group_size=group_size,
+            eps=eps, weight_offset=shift, round_before_weight=rounds, out=out,
+        ),
+        "add_rms_norm_quant": lambda x, residual, out=None: nr.add_rms_norm_quant(
+            x, residual, weight, dtype=dtype, group_size=group_size,
+            eps=eps, weight_offset=shift, round_before_weight=rounds, out=out,
         ),
         "rope": lambda x, out=None: nr.rope(
             x, rotary,
@@ -88,12 +104,16 @@ def _fused(workload: Workload, inputs: Inputs) -> Function:
         ),
         CACHE_OP: lambda qkv, k_cache, v_cache, out=None: nr.qkv_rope_to_cache(
             qkv, k_cache, v_cache, slots, rotary,
-            positions=token_positions, norm=norms, q_weight=weight, k_weight=k_weight,
+            positions=token_positions, norm=norms, q_weight=q_weight, k_weight=k_weight,
+            v_norm=latent, v_weight=v_weight, k_scale=scale, v_scale=scale,
             eps=eps, weight_offset=shift, round_before_weight=rounds, out=out,
         ),
     }
     # fmt: on
-    return calls[workload.op]
+    call = calls[workload.op]
+    if workload.qkv == "packed":
+        return call
+    return lambda q, k, v, k_cache, v_cache, out=None: call((q, k, v), k_cache, v_cache, out)
 
 
 def _unfused(workload: Workload, inputs: Inputs) -> Function:
@@ -105,9 +125,8 @@ def _unfused(workload: Workload, inputs: Inputs) -> Function:
         place = {"layout": "shd", "positions": inputs.indices[0]}
     rms_norm, rope, rope_qk = (reusing(workload, op) for op in (nr.rms_norm, nr.rope, nr.rope_qk))
 
-    def add_then_norm(x: Array, residual: Array) -> tuple[Array, Array]:
-        summed = x + residual
-        return rms_norm(summed, weight, eps=eps), summed
+    if workload.facts.rows:
+        return compose(workload, inputs, Steps(lambda x, weight: rms_norm(x, weight, eps=eps)))
 
     def norm_then_rotate_both(q: Array, k: Array) -> Any:
         if workload.norms:
@@ -115,9 +134,9 @@ def _unfused(workload: Workload, inputs: Inputs) -> Function:
         return rope_qk(q, k, rotary, **place)
 
     if workload.op == CACHE_OP:
-        return cache_write(workload, inputs, norm_then_rotate_both)
+        v_norm = (lambda v: rms_norm(v, weight, eps=eps)) if workload.qkv == "latent" else None
+        return cache_write(workload, inputs, norm_then_rotate_both, v_norm=v_norm)
     calls: dict[str, Function] = {
-        "add_rms_norm": add_then_norm,
         "rope_qk": lambda q, k: (rope(q, rotary, **place), rope(k, rotary, **place)),
         "rms_norm_rope": lambda x: rope(rms_norm(x, weight, eps=eps), rotary, **place),
         "rms_norm_rope_qk": norm_then_rotate_both,
@@ -127,7 +146,11 @@ def _unfused(workload: Workload, inputs: Inputs) -> Function:
 
 def _backward(workload: Workload, inputs: Inputs) -> Function:
     """The backward kernels alone. For `add_rms_norm`, `x` stands for the saved sum."""
-    from numbarope._backward import rms_norm_backward, rms_norm_rope_backward
+    from numbarope._backward import (
+        gated_rms_norm_backward,
+        rms_norm_backward,
+        rms_norm_rope_backward,
+    )
 
     weights, norm = inputs.weights, norm_options(workload)
     if workload.op == "rms_norm":
@@ -135,6 +158,10 @@ def _backward(workload: Workload, inputs: Inputs) -> Function:
     if workload.op == "add_rms_norm":
         return lambda x, _residual, upstream, upstream_sum: rms_norm_backward(
             upstream, x, weights[0], upstream_sum=upstream_sum, **norm
+        )
+    if workload.op == "gated_rms_norm":
+        return lambda x, gate, upstream: gated_rms_norm_backward(
+            upstream, x, gate, weights[0], gate_first=workload.gate_first, **norm
         )
     rotary, options = rotary_of(workload, inputs), _place_options(workload, inputs) | norm
     parts = len(weights)

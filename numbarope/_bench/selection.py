@@ -15,8 +15,8 @@ from numbarope._choices import require_known
 OPS_BY_MODE = {
     "forward": OPS,
     # The gradient of the others is the forward kernel again.
-    "backward": tuple(op for op in _facts.names(gradient=True, normalizes=True) if op in OPS),
-    "training": tuple(op for op in _facts.names(gradient=True) if op in OPS),
+    "backward": _facts.names(gradient=True, normalizes=True),
+    "training": _facts.names(gradient=True),
 }
 USUAL_DTYPES = ("float32", "float16", "bfloat16")
 DTYPES = (*USUAL_DTYPES, "float64")
@@ -48,7 +48,7 @@ def select(selection: Selection) -> list[Workload]:
         )._replace(**case.changes)
         for name, case in cases.items()
         for op in ops
-        if op in case.ops
+        if op in case.ops and (case.trains or selection.mode == "forward")
         for dtype, tokens in itertools.product(*_grid(selection, case, op))
     }
     if not workloads:
@@ -90,8 +90,10 @@ def _check(selection: Selection) -> None:
     require_known(f"With --mode {selection.mode}, --op", selection.ops, OPS_BY_MODE[selection.mode])
     require_known("--dtype", selection.dtypes, DTYPES)
     require_known("--case", selection.cases, [*BY_NAME, *SETS])
-    if selection.mode != "forward" and {"calls", *SETS["calls"]} & set(selection.cases):
-        raise ValueError(f"--mode is {selection.mode}, but the cases of calls time forward ones.")
+    for name in selection.cases:
+        members = SETS[name].values() if name in SETS else [BY_NAME[name]]
+        if selection.mode != "forward" and not any(case.trains for case in members):
+            raise ValueError(f"--mode is {selection.mode}, but --case {name} is for forward calls.")
     if selection.cases and selection.config is not None:
         raise ValueError("--case and --config each set the shapes. Give only one of them.")
     if selection.interleaved is not None and selection.config is None:

@@ -1,17 +1,21 @@
 """What can be timed: an op, a dtype, a size, and a named case that varies one thing."""
 
 import enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from numbarope import Rotary, _facts
-from numbarope._plan import ITEMSIZE
+from numbarope._plan import ITEMSIZE, arithmetic_of
 
-OPS = tuple(name for name in _facts.OPS if "gated" not in name and "quant" not in name)
+OPS = _facts.names()
 CACHE_OP = "qkv_rope_to_cache"
 HEADLINE_OP = "rms_norm_rope"
 STANDARD = "standard"
 FIRST_POSITION = 100
 """At position 0 nothing rotates, so one token there would check nothing."""
+CACHE_SCALE = 0.02
+"""Of a float8 cache, which then saturates at about nine standard deviations."""
+LATENT_SIZE, UNROTATED_SIZE = 512, 128
+"""DeepSeek's channels that don't rotate, in the cache and in a head of Q."""
 
 
 class Situation(enum.Enum):
@@ -58,6 +62,14 @@ class Workload(NamedTuple):
     """Whether we are given torch tensors on the CPU, in place of NumPy arrays."""
     positioned: bool = False
     """Whether computed angles come from `positions`, in place of an offset."""
+    gate_first: bool = False
+    wide_residual: bool = False
+    """Whether the residual is float32 beside 16-bit data."""
+    narrow_dtype: str | None = None
+    """The one-byte dtype of a cache, or of a quantised norm that is not float8_e4m3fn."""
+    group_size: int | None = None
+    qkv: Literal["packed", "separate", "latent"] = "packed"
+    """How the cache write is given its parts."""
     situation: Situation | None = None
     ready: bool = False
     """Whether everyone writes into results made in advance."""
@@ -65,6 +77,21 @@ class Workload(NamedTuple):
     @property
     def facts(self) -> _facts.Op:
         return _facts.OPS[self.op]
+
+    @property
+    def stored_dtype(self) -> str:
+        """Of the caches, or of a norm's result."""
+        return self.narrow_dtype or ("float8_e4m3fn" if self.facts.quantizes else self.dtype)
+
+    @property
+    def residual_dtype(self) -> str:
+        return arithmetic_of(self.dtype) if self.wide_residual else self.dtype
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether adapters of other libraries' kernels know its op and options."""
+        options = self.wide_residual or self.narrow_dtype or self.qkv != "packed"
+        return not (options or self.facts.quantizes or "gate" in self.facts.inputs)
 
     @property
     def counts_vary(self) -> bool:
@@ -104,20 +131,33 @@ class Workload(NamedTuple):
         return (heads, kv_heads) if "k" in self.facts.inputs else (heads,)
 
     @property
+    def head_shapes(self) -> list[tuple[int, int]]:
+        """The same, each with its head size."""
+        shapes = [(heads, self.model.head_dim) for heads in self.head_counts]
+        return [*shapes[:2], (1, LATENT_SIZE)] if self.qkv == "latent" else shapes
+
+    @property
     def elements(self) -> int:
         """Of one input of a row op, or of all heads."""
         if self.facts.rows:
             return self.tokens * self.model.width
-        return self.tokens * sum(self.head_counts) * self.model.head_dim
+        return self.tokens * sum(heads * size for heads, size in self.head_shapes)
 
     @property
     def traffic(self) -> int:
         """The fewest bytes of activations and gradients that any implementation moves."""
-        return self.facts.bytes_moved(self.elements, ITEMSIZE[self.dtype], self.mode)
+        itemsize = ITEMSIZE[self.dtype]
+        moved = self.facts.bytes_moved(self.elements, itemsize, self.mode)
+        if self.op == CACHE_OP and self.narrow_dtype:
+            cached = self.tokens * sum(heads * size for heads, size in self.head_shapes[1:])
+            return moved - cached * (itemsize - 1)
+        return moved + 2 * self.elements * (ITEMSIZE[self.residual_dtype] - itemsize)
 
     @property
     def shape(self) -> str:
         """One token's shape, for people."""
         if self.facts.rows:
             return str(self.model.width)
+        if self.qkv == "latent":
+            return "+".join(f"{heads}×{size}" for heads, size in self.head_shapes)
         return f"{'+'.join(map(str, self.head_counts))}×{self.model.head_dim}"

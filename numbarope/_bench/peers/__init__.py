@@ -34,6 +34,9 @@ class Peer(NamedTuple):
     trusted: bool = True
     """Whether it can share our inputs, because it never writes to them on the CPU."""
 
+    general: bool = False
+    """Whether it is written from steps, and so can do every op with every option."""
+
     def missing(self) -> str | None:
         """Why it is absent, if it is."""
         absent = [module for module in self.needs if importlib.util.find_spec(module) is None]
@@ -52,6 +55,7 @@ def _lazy(module: str, function: str = "formulate") -> Formulate:
 
 
 _on_tensors = functools.partial(Peer, arrays="torch", modes=("forward", "training"))
+_general = functools.partial(_on_tensors, general=True)
 _FUSED_OPS = _facts.names(fused=True)
 _TO_INSTALL = {
     "cpu": "torch onnxruntime onnx, or build vLLM for the CPU",
@@ -59,15 +63,23 @@ _TO_INSTALL = {
 }
 
 PEERS = (
-    Peer(TENSORS, lambda each: [ours.formulate(each)], "torch", ("torch",), ("cpu",), rival=False),
-    Peer("numpy", _lazy("numpy_peer"), "numpy", ("numpy",), ("cpu",)),
-    _on_tensors("torch", _lazy("torch_peers", "formulate_eager"), needs=("torch",)),
-    _on_tensors("torch.compile", _lazy("torch_peers", "formulate_compiled"), needs=("torch",)),
+    Peer(
+        TENSORS,
+        lambda each: [ours.formulate(each)],
+        "torch",
+        ("torch",),
+        ("cpu",),
+        rival=False,
+        general=True,
+    ),
+    Peer("numpy", _lazy("numpy_peer"), "numpy", ("numpy",), ("cpu",), general=True),
+    _general("torch", _lazy("torch_peers", "formulate_eager"), needs=("torch",)),
+    _general("torch.compile", _lazy("torch_peers", "formulate_compiled"), needs=("torch",)),
     Peer("onnxruntime", _lazy("onnx_peer"), "numpy", ("onnxruntime", "onnx"), ("cpu",)),
     _on_tensors("liger", _lazy("liger_peer"), needs=("liger_kernel", "torch"), backends=("cuda",)),
     Peer("flashinfer", _lazy("flashinfer_peer"), "torch", ("flashinfer", "torch"), ("cuda",)),
     Peer("vllm", _lazy("vllm_peer"), "torch", ("vllm", "torch"), trusted=False),
-    _on_tensors(UNFUSED, ours.formulate_unfused, arrays=None, ops=_FUSED_OPS, rival=False),
+    _general(UNFUSED, ours.formulate_unfused, arrays=None, ops=_FUSED_OPS, rival=False),
 )
 
 

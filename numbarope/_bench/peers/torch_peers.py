@@ -40,7 +40,7 @@ def formulate_eager(workload: Workload) -> list[Formulation]:
             rotate=rotations[rotate](workload, inputs) if rotate else None,
             transpose=reusing(workload, _transpose),
             add=reusing(workload, torch.add),
-            write_rows=lambda cache, slots, rows: cache.index_copy_(0, slots, rows),
+            write_rows=_write_bytes if workload.narrow_dtype else write_rows,
         )
         return compose(workload, inputs, steps)
 
@@ -111,6 +111,15 @@ def _into_ready_results(function: Function) -> Function:
 def fastest_context(workload: Workload) -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """Inference mode spares each torch call its autograd bookkeeping."""
     return contextlib.nullcontext if workload.needs_gradient else torch.inference_mode
+
+
+def write_rows(cache: Array, slots: Array, rows: Array) -> None:
+    cache.index_copy_(0, slots, rows)
+
+
+def _write_bytes(cache: Array, slots: Array, rows: Array) -> None:
+    """`index_copy_` does not take float8."""
+    write_rows(cache.view(torch.uint8), slots, rows.view(torch.uint8))
 
 
 def _transpose(x: Array, out: Array = None) -> Array:

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from numbarope._bench.formulas import Formulation, Function, Step, Unsupported, cache_write
 from numbarope._bench.inputs import Array, Inputs, rotated_slice
+from numbarope._bench.peers.torch_peers import write_rows
 from numbarope._bench.workloads import CACHE_OP, Workload
 
 _KERNELS = torch.ops._C
@@ -59,7 +60,7 @@ def _separate(workload: Workload, inputs: Inputs) -> Function:
         return q, k
 
     return (
-        cache_write(workload, inputs, prepare, _write_rows) if workload.op == CACHE_OP else prepare
+        cache_write(workload, inputs, prepare, write_rows) if workload.op == CACHE_OP else prepare
     )
 
 
@@ -68,7 +69,7 @@ def _fused(workload: Workload, inputs: Inputs) -> Function:
     model, (rows, table) = workload.model, _angles(workload, inputs)
     sizes = (*workload.head_counts, model.head_dim)
     rest = (*sizes, model.eps, *inputs.weights, table, not model.rotary.interleaved, rows, -1)
-    write = cache_write(workload, inputs, lambda q, k: (q, k), _write_rows)
+    write = cache_write(workload, inputs, lambda q, k: (q, k), write_rows)
 
     def run(qkv: Array, k_cache: Array, v_cache: Array) -> Array:
         _KERNELS.fused_qk_norm_rope(qkv, *rest)
@@ -103,8 +104,3 @@ def _angles(workload: Workload, inputs: Inputs) -> tuple[Array, Array]:
     """Each token's row, and cos beside sin in the data's dtype."""
     table = torch.cat(inputs.tables, -1).to(inputs.data[0].dtype)
     return torch.arange(workload.tokens, device=table.device), table
-
-
-def _write_rows(cache: Array, slots: Array, rows: Array) -> None:
-    """vLLM's CPU cache has a layout of its own, so torch writes ours."""
-    cache.index_copy_(0, slots, rows)

@@ -1,0 +1,44 @@
+"""The steps around a norm that read the same in NumPy and in torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from numbarope._bench.inputs import Array
+from numbarope._bench.workloads import Workload
+from numbarope._plan import arithmetic_of
+from numbarope.reference._numbers import LARGEST
+
+_SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
+
+
+def converted(x: Array, dtype: str) -> Array:
+    if isinstance(x, np.ndarray):
+        return x.astype(dtype, copy=False)
+    return x.to(getattr(_library_of(x), dtype))
+
+
+def silu(gate: Array) -> Array:
+    if not isinstance(gate, np.ndarray):
+        return _library_of(gate).nn.functional.silu(gate)
+    wide = converted(gate, arithmetic_of(gate.dtype.name))
+    return converted(wide / (1 + np.exp(-wide)), gate.dtype.name)
+
+
+def saturated(x: Array, dtype: str) -> Array:
+    """In a one-byte dtype."""
+    x = x.clip(-LARGEST[dtype], LARGEST[dtype])
+    return converted(x.round() if dtype == "int8" else x, dtype)
+
+
+def quantized(workload: Workload, norm: Array) -> tuple[Array, Array]:
+    """The values and their scales."""
+    dtype, size = workload.stored_dtype, workload.group_size or workload.model.width
+    groups = converted(norm, "float32").reshape(workload.tokens, -1, size)
+    scales = (_library_of(norm).amax(abs(groups), -1) / LARGEST[dtype]).clip(_SMALLEST_SCALE, None)
+    return saturated(groups / scales[..., None], dtype).reshape(norm.shape), scales
+
+
+def _library_of(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else sys.modules["torch"]

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from numbarope._bench.cases import CALL_CASES, CASES
-from numbarope._bench.workloads import OPS
+from numbarope._bench.cases import SETS
 from numbarope_cli import options
 from numbarope_cli.output import MISMATCH, console, print_json
 
@@ -23,16 +22,21 @@ if TYPE_CHECKING:
     from numbarope._bench.workloads import Workload
 
 _Names = list[str] | None
-_CASE_HELP = (
-    f"A variant: {', '.join(CASES)}, or all of these. "
-    f"Or the cost of a call: {', '.join(CALL_CASES)}, or calls for these."
+_SET_TITLES = {
+    "all": "Cases, at 8192 tokens with no peers unless asked (--case all)",
+    "calls": "Cases for the cost of a call on tensors (--case calls)",
+}
+# The first line of each paragraph tells Click not to wrap it.
+CASES_HELP = "\n\n".join(
+    f"\b\n{title}:\n" + "\n".join(f"  {name:15}{case.summary}" for name, case in SETS[key].items())
+    for key, title in _SET_TITLES.items()
 )
 _INTERRUPTED = 128 + signal.SIGINT
 
 
 def bench(
     backend: Annotated[str, Option("--backend", metavar="NAME", help="cpu or cuda.")] = "cpu",
-    op: Annotated[_Names, Option("--op", metavar="OP", help=f"{', '.join(OPS)}.")] = None,
+    op: Annotated[_Names, Option("--op", metavar="OP", help="Only this op: see below.")] = None,
     dtype: options.Dtypes = None,
     tokens: Annotated[
         list[int] | None, Option("--tokens", metavar="N", help="By default 1, 128 and 8192.")
@@ -41,7 +45,9 @@ def bench(
         int | None, Option("--threads", metavar="N", help="For us, the copy and the peers alike.")
     ] = None,
     full: Annotated[bool, Option("--full", help="Every op in every dtype and size.")] = False,
-    case: Annotated[_Names, Option("--case", metavar="NAME", help=_CASE_HELP)] = None,
+    case: Annotated[
+        _Names, Option("--case", metavar="NAME", help="Only this case: see below.")
+    ] = None,
     mode: Annotated[
         str, Option("--mode", metavar="MODE", help="forward, backward or training.")
     ] = "forward",

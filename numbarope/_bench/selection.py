@@ -62,7 +62,8 @@ def _cases(selection: Selection) -> dict[str, Case]:
         longest = max(selection.tokens or USUAL_TOKENS)
         models = models_of(selection.config, selection.interleaved, longest)
         return {
-            name: Case(OPS, {"model": model, "computed": True}) for name, model in models.items()
+            name: Case("", OPS, {"model": model, "computed": True})
+            for name, model in models.items()
         }
     cases: dict[str, Case] = {}
     for name in selection.cases:
@@ -70,7 +71,7 @@ def _cases(selection: Selection) -> dict[str, Case]:
             cases |= {each: case for each, case in SETS[name].items() if not case.needs_torch}
         else:
             cases |= SETS.get(name) or {name: BY_NAME[name]}
-    return cases or {STANDARD: Case(OPS)}
+    return cases or {STANDARD: Case("", OPS)}
 
 
 def _grid(selection: Selection, case: Case, op: str) -> tuple[Sequence[str], Sequence[int]]:

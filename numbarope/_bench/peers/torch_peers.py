@@ -91,7 +91,7 @@ def _compile(function: Function) -> Function:
 
 
 def _into_ready_results(function: Function) -> Function:
-    """The compiler turns a last `copy_` into the store itself."""
+    """The compiler fuses a last `copy_` with the rest."""
     results: list[Array] = []
 
     @_compile

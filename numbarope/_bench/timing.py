@@ -20,6 +20,8 @@ _BATCH_SECONDS = 0.002
 _SLOW_SECONDS = 0.03
 """A longer call gets fewer samples, and no run-up: caches and sleeping threads can't matter."""
 _FEWEST_SAMPLES = 3
+_MANY_FAULTS, _MOST_ATTEMPTS = 64, 3
+"""With so many page faults a call, the heap was still growing, and the batch is timed again."""
 _LONGEST_SPIN_SECONDS = 0.3
 """Intel's OpenMP, the most patient runtime, spins for 0.2."""
 
@@ -56,7 +58,7 @@ def warm_up(timer: Timer) -> Entrant:
     """Find how many calls fill a batch, and about how long one takes."""
     wait_for_idle_threads()
     batch = 1
-    while (estimate := timer(batch)) * batch < _BATCH_SECONDS:
+    while (estimate := _time_batch(timer, batch)[0]) * batch < _BATCH_SECONDS:
         batch *= 4
     if estimate < 4 * _SLOW_SECONDS:
         estimate = min(estimate, timer(batch), timer(batch))
@@ -129,11 +131,19 @@ def _sample(entrant: Entrant) -> _Sample:
     idle = wait_for_idle_threads()
     if entrant.estimate < _SLOW_SECONDS:
         entrant.timer(math.ceil(entrant.batch / 2))
-    before = _page_faults()
-    seconds = entrant.timer(entrant.batch)
-    after = _page_faults()
-    faults = None if before is None or after is None else (after - before) / entrant.batch
-    return _Sample(seconds, faults, not idle)
+    return _Sample(*_time_batch(entrant.timer, entrant.batch), not idle)
+
+
+def _time_batch(timer: Timer, batch: int) -> tuple[float, float | None]:
+    """The seconds and the page faults of one call."""
+    for _ in range(_MOST_ATTEMPTS):
+        before = _page_faults()
+        seconds = timer(batch)
+        after = _page_faults()
+        faults = None if before is None or after is None else (after - before) / batch
+        if faults is None or faults < _MANY_FAULTS:
+            break
+    return seconds, faults
 
 
 def _summarise(samples: Sequence[_Sample]) -> Samples:

@@ -16,7 +16,7 @@ import numpy as np
 T = TypeVar("T")
 
 MAX_COUNT = 2**53  # Every whole number up to here is exact in float64.
-MAX_KEYS = 100_000
+MAX_KEYS = 10_000  # Less those of label maps, quantisation and other sub-models.
 MAX_ITEMS = 4096
 
 

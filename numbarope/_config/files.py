@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from numbarope._config.entries import Ambiguous, ConfigError, Section
 
 MAX_BYTES = 16 * 2**20
+MAX_FILE_KEYS = 250_000
 
 
 @runtime_checkable
@@ -61,6 +62,8 @@ def _parse(path: Path) -> dict[str, object]:
     text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.strip():
         raise ConfigError("the file is empty.")
+    if text.count('":') > MAX_FILE_KEYS:
+        raise ConfigError(f"the file has over {MAX_FILE_KEYS:,} keys, too many for a config.json.")
     try:
         values = json.loads(text, object_pairs_hook=_mark_repeats)
     except json.JSONDecodeError as error:

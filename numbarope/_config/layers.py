@@ -9,6 +9,7 @@ from numbarope._config.spellings import DEPTH
 
 MAX_LAYERS = 1024
 MAX_LAYER_TYPES = 16
+MAX_DIFFERENT_LAYERS = 128
 
 # Each label's rope parameters, or None if it does not rotate. Flat ones have the label None.
 Ropes: TypeAlias = dict[str | None, Section | None]
@@ -30,6 +31,8 @@ def select_layers(model: Layer, index: int | None, layer_type: str | None) -> li
     flat = None in ropes
     per_layer = model.keys.section("per_layer_config")
     by_index = {key.lstrip("0") or "0": per_layer.section(key) for key in per_layer.entries}
+    if len(by_index) > MAX_LAYERS:
+        raise ConfigError(f"per_layer_config has over {MAX_LAYERS} layers, the most that are read.")
     if flat and index is None and layer_type is None and not (model.family.rule or by_index):
         return [_layer(model, ropes, None)]
 
@@ -79,7 +82,15 @@ def _distinct(layers: list[Layer]) -> list[Layer]:
         own = {key: entry.value for key, entry in layer.own.entries.items()}
         return repr((layer.type, layer.rotates, own))
 
-    return list({traits(layer): layer for layer in reversed(layers)}.values())[::-1]
+    distinct: dict[str, Layer] = {}
+    for layer in layers:
+        distinct.setdefault(traits(layer), layer)
+    if len(distinct) > MAX_DIFFERENT_LAYERS:
+        raise ConfigError(
+            f"{len(distinct)} layers differ; at most {MAX_DIFFERENT_LAYERS} are compared. "
+            "Pass a layer's index as layer."
+        )
+    return list(distinct.values())
 
 
 def _types(model: Layer) -> list[str | None]:

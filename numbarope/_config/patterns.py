@@ -68,7 +68,8 @@ def chunked_if_it_rotates(model: Layer, index: int) -> str:
 
 def no_rope_layers(layer: Layer, index: int) -> Section | None:
     """Despite the key's name, a 1 marks a layer that rotates."""
-    flags, interval = layer.keys.get("no_rope_layers"), layer.keys.get("no_rope_layer_interval")
+    flags = layer.keys.get("no_rope_layers")
+    interval = layer.keys.get("no_rope_layer_interval", "nope_layer_interval")
     if flags and flags.sequence():
         return None if flags.item(index).is_any(0) else ROTATES
     return ROTATES if (index + 1) % (interval.count() if interval else 4) else None

@@ -117,9 +117,11 @@ def _read_every_layer(model: Layer, choice: Choice) -> list[Reading]:
         types = {layer.type for layer in layers}
         for label in set(rotating_labels(model)) - types - {None}:
             layers += select_layers(model, None, label)
-        for layer in layers:
+        # Layers that differ only in values ask for the same keys.
+        kinds = {(each.type, *sorted(each.own.entries)): each for each in layers if each.rotates}
+        for layer in kinds.values():
             with suppress(ConfigError):
-                readings += [_read_layer(layer, choice)] if layer.rotates else []
+                readings.append(_read_layer(layer, choice))
     return readings
 
 

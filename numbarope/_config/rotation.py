@@ -151,11 +151,10 @@ def _doubt_the_default_base(layer: Layer, sources: Sources) -> None:
     if not layer.family.listed:
         sources.doubts.append("rope_theta is missing, so a base of 10000 was assumed.")
     # transformers 5 keeps the base in rope_parameters, so replacing them erases it.
-    parameters = layer.keys.get("rope_parameters")
-    if not parameters or not layer.rope:
+    if not layer.keys.only("rope_parameters") and "rope_parameters" not in layer.keys.nulls:
         return
-    problem = f"{parameters.origin} has no rope_theta, so an edit may have erased the model's own"
+    problem = "rope_parameters has no rope_theta, so an edit may have erased the model's own"
     if (layer.keys | layer.outer).only("transformers_version"):
         raise ConfigError(f"{problem}. Copy it in from the model's published config.")
-    if parameters.section().only("factor", "long_factor"):
+    if layer.keys.section("rope_parameters").only("factor", "long_factor"):
         sources.doubts.append(f"{problem}, and a default was used.")

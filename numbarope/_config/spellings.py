@@ -15,10 +15,10 @@ EPS = (
 )
 BASE = (
     *("rope_theta", "rotary_emb_base", "rope_base", "rotary_base", "rotary_embedding_base"),
-    *("rope_embedding_base", "rope_freq_base", "rope_freq_constant"),
+    *("rope_embedding_base", "rope_freq_base", "rope_freq_constant", "theta"),
 )
 SHARE = (
-    *("partial_rotary_factor", "rotary_pct", "rope_pct"),
+    *("partial_rotary_factor", "rotary_pct", "rope_pct", "rope_percent"),
     *("rotary_percent", "rotary_percentage", "rotary_emb_fraction"),
 )
 INTERLEAVED = (

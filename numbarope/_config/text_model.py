@@ -29,7 +29,7 @@ def text_model(root: Section) -> Layer:
     keys, outer = root, Section({})
     while inner := _inner(keys):
         keys, outer = inner, outer | keys
-    name, family = _family(keys.get("model_type") or outer.get("model_type"))
+    name, family = _family(keys.get("model_type") or outer.get("model_type") or _by_class(keys))
     _refuse_other_models(name, family, keys)
     if family.listed and keys.only("dim").entries and not keys.get("hidden_size"):
         # Neither transformers' defaults nor its order of the weights' rows holds for such a file.
@@ -45,6 +45,16 @@ def _inner(keys: Section) -> Section | None:
         return None
     nests = (keys.get(key) for key in NESTS)
     return next((e.section() for e in nests if e and isinstance(e.value, Mapping)), None)
+
+
+def _by_class(keys: Section) -> Entry | None:
+    """The model_type of a file that names only its class, such as MiniCPM3ForCausalLM."""
+    classes = keys.entries.get("architectures")
+    if not (classes and isinstance(classes.value, list) and len(classes.value) == 1):
+        return None
+    stem = str(classes.value[0]).removesuffix("ForCausalLM").lower()
+    names = (name for name in FAMILIES if name.replace("_", "") == stem)
+    return next((Entry(name, classes.origin) for name in names), None)
 
 
 def _family(model_type: Entry | None) -> tuple[str | None, Family]:

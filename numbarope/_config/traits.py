@@ -167,7 +167,7 @@ TRAITS: list[tuple[str, dict[str, Any]]] = [
     (_MODERNBERT, {"ignores": ("position_embedding_type",)}),
     ("qwen3_omni_moe qwen3_omni_moe_talker", {"ignores": ("interleaved",)}),
     ("zamba2", {"ignores": ("kv_channels", "rope_theta")}),
-    (_HUNYUAN, {"ignores": ("beta_fast", "beta_slow", "use_rotary_pos_emb")}),
+    (_HUNYUAN, {"ignores": ("beta_fast", "beta_slow")}),
     (
         "jamba kimi_linear nemotron_h zamba",
         {

@@ -36,7 +36,10 @@ _OFF_IF_ONE = re.compile(
     r"|compress_pos_emb|alpha_value"
 )
 _HARMLESS = ("max_position_embeddings", "original_max_position_embeddings", "finetuned")
-_SAY_IT_ROTATES = ("rope", "rotary", "use_rope", "use_rotary_embedding", "use_rotary_pos_emb")
+_SAY_IT_ROTATES = (
+    *("rope", "rotary", "use_rope", "use_pos_enc"),
+    *("use_rotary_embedding", "use_rotary_pos_emb"),
+)
 
 _LAYER_HINTS = (
     *("sliding_window_pattern", "global_attn_every_n_layers", "full_attention_interval"),
@@ -119,18 +122,19 @@ def _facts(model: Layer, rotation: Rotation, sources: Sources) -> Iterator[tuple
     # The caller's word beats a known family's keys, but an unknown one's may be the better guide.
     overruled = sources["interleaved"].origin == "argument" and model.family.listed
     pairings = [False, True] if overruled else [rotation.interleaved]
+    styles = ["rope_gptj" if pairing else "rope_gpt_neox" for pairing in pairings]
     for keys, values in [
         (spellings.BASE, [sources["rope_theta"].value]),
         (spellings.SHARE, [dim / rotation.head_dim]),
         (spellings.HEAD_DIM, [rotation.head_dim]),
         (spellings.INTERLEAVED, pairings),
         (spellings.HALVED, [not pairing for pairing in pairings]),
-        (("rotary_dim", "rope_dim", "rotary_emb_dim"), [dim]),
+        (("rotary_dim", "rope_dim", "rotary_emb_dim", "attn_rotary_emb"), [dim]),
         (
             ("rope_type", "type"),
             [rotation.rope_type, "default", *["mrope"] * bool(rotation.sections)],
         ),
-        (("position_embedding_type", "positional_embedding_type"), ON),
+        (("position_embedding_type", "positional_embedding_type"), [*ON, *styles]),
         (_SAY_IT_ROTATES, [True]),
         (("yarn_only_types",), [list(model.family.scaled)]),
     ]:

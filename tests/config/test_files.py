@@ -34,6 +34,7 @@ BROKEN = {
     "the file is empty": b"\r\n",
     "not valid JSON at line 3": TEXT.replace('"llama",', '"llama"').encode(),
     "not valid JSON at line 1": bytes(range(128, 256)),
+    "over 250,000 keys": b"{" + b'"a":0,' * 250_001,
     "holds a list": b"[]",
     "cannot be read": b"[" * 100_000,
     "rope_scaling appears twice": (TEXT[:-1] + ', "rope_scaling": null}').encode(),

@@ -154,6 +154,7 @@ def test_parameters_beside_a_switch_that_is_off_by_default_are_warned_of():
         (four_layers("llama"), {"layer": 4}, "layer is 4, but the config describes 4 layers"),
         (four_layers("llama"), {"layer": 0, "layer_type": "full_attention"}, "both given"),
         (four_layers("flint"), {"layer": 0}, "layer_types is missing"),
+        ({"model_type": "granite_swa", "layer_rope_theta": list(range(129))}, {}, "at most 128"),
         ({**SMALL, "model_type": "smollm3", "num_hidden_layers": 1025}, {}, "at most 1024"),
         (
             {**SMALL, "rope_parameters": {f"{n}_attention": {} for n in range(1000)}},

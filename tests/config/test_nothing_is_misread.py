@@ -95,6 +95,9 @@ RIGHT = {
             "alibi": False,
             "is_neox_style": True,
             "position_embedding_type": "rope",
+            "positional_embedding_type": "rope_gpt_neox",
+            "use_pos_enc": True,
+            "attn_rotary_emb": 64,
             "no_rope_layers": [],
             "kv_channels": 64,
             "interpolate_factor": 1,
@@ -150,8 +153,8 @@ REFUSED = [
     ("llama4_vision_model is a vision", {**NOVEL, "model_type": "llama4_vision_model"}),
     ("qwen3_vl is a vision", {"model_type": "qwen3_vl", "depth": 27, "patch_size": 16}),
     ("Flux.* is a diffusion.*Rotary.axial", {"_class_name": "FluxTransformer2DModel", **NOVEL}),
-    ("over 100,000 keys", {**LLAMA, **dict.fromkeys(map(str, range(100_000)), 0)}),
-    ("over 100,000 keys", {**LLAMA, "notes": [{"a": 0, "b": 0}] * 40_000}),
+    ("over 10,000 keys", {**LLAMA, **dict.fromkeys(map(str, range(10_000)), 0)}),
+    ("over 10,000 keys", {**LLAMA, "notes": [{"a": 0, "b": 0}] * 4000}),
 ]
 
 
@@ -174,11 +177,18 @@ def test_refusal_names_the_cause(message, config):
         read(config)
 
 
-def test_base_that_an_edit_erased_is_not_replaced_by_a_default():
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("scaling", [YARN, {}, None])
+def test_base_that_an_edit_erased_is_not_replaced_by_a_default(scaling):
     config = AutoConfig.for_model(**QWEN3)
-    config.rope_scaling = dict(YARN)
+    config.rope_scaling = scaling
     with pytest.raises(ValueError, match="an edit may have erased"):
         Rotary.from_config(config)
+
+
+def test_class_names_the_family_where_model_type_is_missing():
+    config = {"architectures": ["MiniCPM3ForCausalLM"], "qk_rope_head_dim": 16}
+    assert Rotary.from_config(config) == Rotary(16, start=-16)
 
 
 def test_mapping_that_holds_itself_is_refused():

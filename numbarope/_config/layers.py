@@ -198,6 +198,10 @@ def _ropes(model: Layer) -> Ropes:
             "rope_scaling does not say which layer types it scales. "
             "Move its keys under a layer type in rope_parameters."
         )
+    if nested and model.keys.only("layer_types"):
+        # A saved file has no entry for a type that no layer has, and none is made up for it.
+        used = {model.family.labels.get(kind or "", kind) for kind in _types(model)}
+        by_label = {label: keys for label, keys in by_label.items() if label in {*used, *nested}}
     for label in by_label:
         rope = nested.get(label)
         if rope is None:

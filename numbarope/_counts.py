@@ -119,7 +119,7 @@ class Count:
     __rshift__, __rrshift__ = _method(Op.RSHIFT), _method(Op.RSHIFT, swapped=True)
     __lt__, __gt__ = _method(Op.LT), _method(Op.LT, swapped=True)
     __le__, __ge__ = _method(Op.LE), _method(Op.LE, swapped=True)
-    __eq__, __ne__ = _method(Op.EQ), _method(Op.NE)  # type: ignore[assignment]
+    __eq__, __ne__ = _method(Op.EQ), _method(Op.NE)
     __hash__ = object.__hash__
 
     def __neg__(self) -> Any:

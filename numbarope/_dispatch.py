@@ -28,7 +28,7 @@ MAX_FORMS, MAX_RECIPES_OF_A_FORM, MAX_SHAPES = 1024, 16, 256
 # By a call's form: its options, and its arrays' kinds, dtypes, ranks, devices and width.
 _recipes: dict[Hashable, tuple[Recipe, ...]] = {}
 # By its exact shapes and strides: the recipe that last served it, and what follows from them.
-_shapes: dict[Hashable, tuple[Recipe, Registers]] = {}
+_shapes: dict[object, tuple[Recipe, Registers]] = {}
 
 
 def run(options: tuple[Any, ...], given: tuple[Any, ...], stream: Any = None) -> Sequence[Any]:

@@ -3,7 +3,8 @@
 import contextlib
 from typing import TypeVar
 
-Key, Value = TypeVar("Key"), TypeVar("Value")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 def remember(table: dict[Key, Value], key: Key, value: Value, limit: int) -> Value:

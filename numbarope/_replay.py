@@ -86,7 +86,7 @@ class Program:
 
 def replayer(instructions: Sequence[Instruction]) -> Callable[[Registers], None]:
     """What carries out `instructions`, or raises Mismatch."""
-    calls = [(_FUNCTIONS[Op(op)], *registers) for op, *registers in instructions]
+    calls = [(_FUNCTIONS[Op(op)], result, a, b) for op, result, a, b in instructions]
 
     def replay(registers: Registers) -> None:
         for function, result, first, second in calls:

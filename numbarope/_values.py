@@ -29,7 +29,7 @@ def as_indices(name: str, indices: Any) -> Any:
     if not set(map(type, entries.flat)) <= {int}:
         if any(isinstance(entry, list | tuple) for entry in entries.flat):
             raise ValueError(f"{name} has rows of different lengths; expected a rectangular list.")
-        entries.flat = [_scalars.integer(f"An entry of {name}", entry) for entry in entries.flat]
+        entries.flat[:] = [_scalars.integer(f"An entry of {name}", entry) for entry in entries.flat]
     try:
         return entries.astype(np.int64)
     except OverflowError:

@@ -33,10 +33,10 @@ def probe_numpy() -> Types:
             and ctypes.string_at(fields.dtype + records.BYTE_ORDER_AT, 1)[0] == foreign,
             f"NumPy {np.__version__} lays out its arrays anew",
         )
-    return Types(*map(id, (None, False, int, float, str, np.ndarray)), foreign)
+    return Types._make((*map(id, (None, False, int, float, str, np.ndarray)), foreign))
 
 
-def probe_torch() -> tuple[Torch, object]:
+def probe_torch() -> tuple[Torch, tuple[Any, ...]]:
     """What the builtin needs of torch, and what keeps that alive."""
     import torch
 

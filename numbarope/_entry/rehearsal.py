@@ -58,10 +58,10 @@ class Rehearsal:
 
     def _launch_kernel(self, function: int, *rest: Any) -> int:
         *sizes, shared_bytes, stream, one_by_one, extra = rest
-        first_key, parameters, second_key, size, end = (_POINTER * 5).from_address(extra)
+        first_key, parameters, second_key, size, end = (ctypes.c_size_t * 5).from_address(extra)
         assert isinstance(self._direct, DriverCall)
         fixed = (function, shared_bytes, one_by_one, first_key, second_key, end)
-        if fixed == (self._direct.function, 0, None, 1, 2, None):
+        if fixed == (self._direct.function, 0, None, 1, 2, 0):
             packed = ctypes.string_at(parameters, ctypes.c_size_t.from_address(size).value)
             self._start(packed, sizes, stream or 0)
         return 0

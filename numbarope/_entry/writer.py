@@ -85,7 +85,9 @@ class Writer:
             applies = self._recipe.program.register_of(direct.applies) * WORD
             return start._replace(kernel=direct.kernel, applies_register=applies)
         if isinstance(direct, DriverCall):
-            return start._replace(**direct._asdict() | {"refuse": self._keep(direct.refuse)})
+            fields = direct._asdict()
+            fields["refuse"] = self._keep(direct.refuse)
+            return start._replace(**fields)
         return start
 
     def _value_register(self, position: int) -> int:

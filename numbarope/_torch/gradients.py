@@ -99,11 +99,11 @@ def _rows(options: Options, saved: Named, upstreams: list[Any], wanted: set[str]
     if upstream is None:
         return {"x": upstream_sum, "residual": upstream_sum}
     x, gate, weight = saved["x"], saved.get("gate"), saved["weight"]
-    inputs = (x, gate, weight, upstream, upstream_sum, *[saved[name] for name in NORM])
+    inputs: Any = (x, gate, weight, upstream, upstream_sum, *[saved[name] for name in NORM])
     if torch.is_grad_enabled():
         dx, dgate, dweight = norm_backward(RowOptions(*options), *inputs)
         return {"x": dx, "residual": dx, "gate": dgate, "weight": dweight}
-    dx, narrow, dgate, dweight = run_backward(
+    dx, narrow, dgate, dweight = _run_backward(
         ("rows_backward", options, "weight" in wanted), inputs
     )
     narrow = dx if upstream.dtype == x.dtype else narrow
@@ -125,17 +125,18 @@ def _rotations(options: Options, saved: Named, upstreams: list[Any], wanted: set
 
 def _fused(options: Options, saved: Named, upstreams: list[Any], wanted: set[str]) -> Named:
     """A part that nobody used costs nothing."""
-    norm, found = [saved[name] for name in NORM], {}
+    norm = [saved[name] for name in NORM]
+    found: Named = {}
     if torch.is_grad_enabled():
         as_rows = RowOptions("rms_norm", HeadOptions(*options).round_before_weight)
         for name, upstream in _rotations(options, saved, upstreams, wanted).items():
-            inputs = (saved[name], None, saved[WEIGHTS[name]], upstream, None, *norm)
+            inputs: Any = (saved[name], None, saved[WEIGHTS[name]], upstream, None, *norm)
             found[name], _, found[WEIGHTS[name]] = norm_backward(as_rows, *inputs)
     elif parts := _used_parts(options, upstreams, wanted):
         weights, spare = [WEIGHTS[name] for name in parts], [None] * (2 - len(parts))
         xs, gains = ([*[saved[name] for name in each], *spare] for each in (parts, weights))
         inputs = (*xs, *gains, *parts.values(), *spare, *norm, *[saved[name] for name in PLACE])
-        results = run_backward(("heads_backward", options, not wanted.isdisjoint(weights)), inputs)
+        results = _run_backward(("heads_backward", options, not wanted.isdisjoint(weights)), inputs)
         found |= zip(parts, results[:2], strict=False)
         found |= zip(weights, results[2:], strict=False)
     return found
@@ -151,7 +152,7 @@ def _used_parts(options: Options, upstreams: list[Any], wanted: set[str]) -> Nam
     }
 
 
-def run_backward(options: Options, inputs: tuple[Any, ...]) -> Sequence[Any]:
+def _run_backward(options: Options, inputs: tuple[Any, ...]) -> Sequence[Any]:
     return (record if names.recording() else run_to_the_end)(options, inputs)
 
 

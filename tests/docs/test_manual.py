@@ -4,7 +4,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def link(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -28,7 +32,7 @@ def test_links_lead_to_files(page):
 
 def test_readme_lists_every_page():
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"docs/{page.name}" not in readme.read_text()] == []
+    assert [page.name for page in pages if link(page) not in readme.read_text()] == []
 
 
 def test_ci_runs_the_readmes_test_command():

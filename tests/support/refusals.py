@@ -41,7 +41,12 @@ def good_call(op):
     place = dict(rotary=ROTARY, layout="bshd")
     paged = dict(k_cache=zeros(2, 4, 1, 128), v_cache=zeros(2, 4, 1, 128), out=zeros(3, 2, 128))
     paged |= dict(slot_mapping=np.arange(3), rotary=ROTARY, positions=np.arange(3))
+    quantized = dict(dtype="int8", out=(zeros(*x.shape, dtype="i1"), zeros(2, 3, 4, 1)))
+    added = dict(residual=x + 1, dtype="int8", out=(*quantized["out"], x * 0))
     return {
+        "gated_rms_norm": dict(x=x, gate=x + 1, weight=weight, **one),
+        "rms_norm_quant": dict(x=x, weight=weight, **quantized),
+        "add_rms_norm_quant": dict(x=x, weight=weight, **added),
         "rms_norm": dict(x=x, weight=weight, **one),
         "add_rms_norm": dict(x=x, residual=x + 1, weight=weight, out=(one["out"], x * 0)),
         "rope": dict(x=x, **place, **one),

@@ -2,3 +2,6 @@
 
 Kernels see vectors with ordinary operators, and `Rows` that load and store them.
 """
+
+ENTRY = "entry"
+"""The one function that an object file exports."""

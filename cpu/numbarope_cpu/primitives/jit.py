@@ -9,7 +9,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import config, extending, types
 
-from numbarope_cpu.compiler import ENTRY
+from numbarope_cpu.primitives import ENTRY
 
 Compiled = Callable[..., Any]
 """A function that only compiled code can call."""

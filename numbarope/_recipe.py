@@ -44,7 +44,6 @@ class Recipe:
         self.backend = args.stand_in or backend_for(args.device)
         plan = call.planner(args, self.backend, *options)
         args.check_outputs()
-        _refuse_unbuilt(plan, self.backend)
         self.launch = launch = self.backend.prepare(plan) if plan else None
         self.reusable = args.reusable
         self.note: object = None
@@ -110,24 +109,3 @@ class Recipe:
             registers[handle], registers[handle + 1] = argument, value
         self._replay_late(registers)
         return registers
-
-
-def _refuse_unbuilt(plan: Any, backend: Any) -> None:
-    """A backend says with `complete = True` that its kernels read every field of a plan."""
-    if plan is None or getattr(backend, "complete", False):
-        return
-    if isinstance(plan, HeadPlan):
-        first = plan.parts[0]
-        unbuilt = any(
-            part.scale is not None
-            or part.target.dtype != first.source.dtype
-            or part.source.shape[-1] != first.source.shape[-1]
-            or (part.norm and part.source.name in ("v", "qkv") and part.target.name == "v_cache")
-            for part in plan.parts
-        )
-    else:
-        others = (plan.residual, plan.gradient and plan.gradient.upstream)
-        unbuilt = plan.gate or plan.quantization or (plan.weight and len(plan.weight.shape) > 1)
-        unbuilt = unbuilt or any(each and each.dtype != plan.source.dtype for each in others)
-    if unbuilt:
-        raise NotImplementedError("This backend has no kernel for these options yet.")

@@ -66,8 +66,8 @@ def _visitor_of(variant: PartVariant) -> Compiled:
                     measure(skip(source, first), count, job.eps, inverses)
                 for row in range(first, first + count):
                     fetch_ahead(lead, source, row)
-                    factors = get(inverses, row - first), gain, folded, load_scale(part.scale, row)
-                    transform(source, target, row, matrix, factors)
+                    factors = get(inverses, row - first), gain, load_scale(part.scale, row)
+                    transform(source, target, row, matrix, factors, folded)
         free_scratch()
 
     return visit

@@ -66,7 +66,7 @@ def _visitor_of(variant: PartVariant) -> Compiled:
                     fetch_ahead(leads[0], source, first + row)
                     fetch_ahead(leads[1], upstream, first + row)
                     rotate_back(
-                        incoming, rotated, row, skip(matrix, first), (1.0, gain, False, 1.0)
+                        incoming, rotated, row, skip(matrix, first), (1.0, gain, 1.0), False
                     )
                 x, dx = skip(source, first), skip(target, first)
                 norm_backward(count, job.eps, x, rotated, (gain, -0.0), dx, partial)

@@ -111,21 +111,31 @@ def transform_of(variant: PartVariant) -> Compiled:
     before_weight = before_weight_of(variant)
 
     @njit
-    def transform(source: Any, target: Any, row: int, matrix: Any, factors: Any) -> None:
-        inv_rms, gain, folded, scale = factors
-        if before:
-            pass_before(leading(source), leading(target), row, factors)
+    def rotate_pairs(
+        source: Any, target: Any, row: int, matrix: Any, factors: Any, folded: bool
+    ) -> None:
+        inv_rms, gain, scale = factors
         for pair in range(0, pairs, lanes):
-            a, b = paired(source)[row, pair]
+            a, b = source[row, pair]
             if norm:
                 a, b = before_weight(a * inv_rms), before_weight(b * inv_rms)
-                if rarely(not folded):
+                if not folded:
                     a, b = a * gain[0, firsts + pair], b * gain[0, seconds + pair]
             for_a = matrix[row, aa + pair], matrix[row, ab + pair]
             a, b = rotate(a, b, for_a, (matrix[row, ba + pair], matrix[row, bb + pair]))
-            paired(target)[row, pair] = (
-                (quantize(a, scale), quantize(b, scale)) if divides else (a, b)
-            )
+            target[row, pair] = (quantize(a, scale), quantize(b, scale)) if divides else (a, b)
+
+    @njit
+    def transform(
+        source: Any, target: Any, row: int, matrix: Any, factors: Any, folded: bool
+    ) -> None:
+        if before:
+            pass_before(leading(source), leading(target), row, factors)
+        # Each call is compiled for its constant. A test inside the loop would cost a tenth.
+        if norm and rarely(not folded):
+            rotate_pairs(paired(source), paired(target), row, matrix, factors, False)
+        else:
+            rotate_pairs(paired(source), paired(target), row, matrix, factors, True)
         if after:
             pass_after(trailing(source), trailing(target), row, factors)
 
@@ -139,7 +149,7 @@ def _pass_of(variant: PartVariant, length: int, gain_column: int) -> Compiled:
 
     @njit
     def pass_through(source: Any, target: Any, row: int, factors: Any) -> None:
-        inv_rms, gain, _, scale = factors
+        inv_rms, gain, scale = factors
         for column in range(0, length, lanes):
             if copies:
                 copy_bits(source, target, row, column)

@@ -73,8 +73,8 @@ def _machine_code(kernel: Callable[..., int | None], compiler: type | None) -> b
 
     llvm.initialize_native_asmparser()
     machine = result.library.codegen._tm
-    # The kernels bring their own SIMD. Level 3 would mostly make copies of their loops.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The kernels bring their own SIMD. Only level 3 unrolls the loop over one head.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)

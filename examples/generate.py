@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that checkpoints hold)
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and float8)
 import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -22,6 +22,7 @@ import numbarope as nr
 
 Array = np.ndarray[Any, Any]
 BLOCK_SIZE = 16  # Tokens in each block of the paged cache.
+CACHE_DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
 class Layer(NamedTuple):
@@ -38,7 +39,7 @@ class Layer(NamedTuple):
 class Model:
     """A checkpoint in float32, with a cache for one sequence of up to `length` tokens."""
 
-    def __init__(self, folder: Path, length: int) -> None:
+    def __init__(self, folder: Path, length: int, cache_dtype: str = "float32") -> None:
         self.rotary = nr.Rotary.from_config(folder, seq_len=length)
         self.config = json.loads((folder / "config.json").read_bytes())
         check_supported(self.config)
@@ -52,7 +53,7 @@ class Model:
 
         kv_heads = self.config.get("num_key_value_heads") or self.config["num_attention_heads"]
         shape = (-(-length // BLOCK_SIZE), BLOCK_SIZE, kv_heads, self.rotary.dim)
-        self.caches = np.zeros((len(self.layers), 2, *shape), np.float32)
+        self.caches = np.zeros((len(self.layers), 2, *shape), cache_dtype)
         self.past = 0
 
     def forward(self, tokens: Sequence[int]) -> Array:
@@ -91,11 +92,13 @@ def attend(q: Array, k_cache: Array, v_cache: Array, positions: Array) -> Array:
     """Causal attention, in which each group of query heads shares one K and V head."""
     tokens, _, head_dim = q.shape
     kv_heads, length = k_cache.shape[2], positions[-1] + 1
-    k = k_cache.reshape(-1, kv_heads, head_dim)[:length].transpose(1, 2, 0)
-    v = v_cache.reshape(-1, kv_heads, head_dim)[:length].transpose(1, 0, 2)
+    k, v = (
+        cache.reshape(-1, kv_heads, head_dim)[:length].astype(np.float32, copy=False).swapaxes(0, 1)
+        for cache in (k_cache, v_cache)
+    )
     q = q.reshape(tokens, kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
 
-    scores = q @ k * head_dim**-0.5  # (group, kv_heads, tokens, length)
+    scores = q @ k.mT * head_dim**-0.5  # (group, kv_heads, tokens, length)
     scores = np.where(np.arange(length) <= positions[:, None], scores, -np.inf)
     shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
     mixed: Array = shares / shares.sum(axis=-1, keepdims=True) @ v
@@ -180,6 +183,7 @@ def main() -> None:
         help="a folder, or a name on the Hugging Face Hub (default: %(default)s)",
     )
     parser.add_argument("--tokens", type=int, default=40, help="the most tokens to write")
+    parser.add_argument("--cache", choices=CACHE_DTYPES, default="float32", help="its dtype")
     arguments = parser.parse_args()
     if not arguments.prompt or arguments.tokens < 1:
         parser.error("give a prompt that is not empty, and --tokens of 1 or more")
@@ -188,7 +192,7 @@ def main() -> None:
         folder = find_checkpoint(arguments.model)
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
         prompt = tokenizer.encode(arguments.prompt).ids
-        model = Model(folder, len(prompt) + arguments.tokens)
+        model = Model(folder, len(prompt) + arguments.tokens, arguments.cache)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

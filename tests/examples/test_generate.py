@@ -47,6 +47,29 @@ def test_smollm2_logits_match_transformers(example, smollm2):
     assert_logits_match(example, smollm2, prompt)
 
 
+PROSE = (
+    "The ferry left an hour late, because fog had settled over the harbour and the pilot would not "
+    "move until he could see the second buoy. Most of the passengers stayed below with their "
+    "coffee. A few stood at the rail and watched the cranes fade, one after another, until only "
+    "the sound of the engines told them that they were moving. By noon the sun had burned through, "
+    "and the island lay ahead, low and green, with a white church at one end and a row of sheds at "
+    "the other. Nobody was waiting on the pier except a dog, which seemed to know the timetable."
+)
+
+
+def test_float8_cache_changes_smollm2_as_the_docs_say(example, smollm2):
+    prompt = AutoTokenizer.from_pretrained(smollm2).encode(PROSE)
+    model = example["Model"](smollm2, len(prompt))
+    exact = model.forward(prompt)
+    for dtype, documented in {"float8_e4m3fn": 0.21, "float8_e5m2": 0.43}.items():
+        model.caches, model.past = np.zeros_like(model.caches, dtype), 0
+        logits = model.forward(prompt)
+        change, same = np.abs(logits - exact), logits.argmax(-1) == exact.argmax(-1)
+        print(f"{dtype}: mean {change.mean():.3f}, largest {change.max():.2f}, ", end="")
+        print(f"same token at {same.sum()} of {len(same)}; the logits' spread is {exact.std():.1f}")
+        assert change.mean() == pytest.approx(documented, rel=0.25)
+
+
 def test_random_qwen3_logits_match_transformers(example, tmp_path):
     torch.manual_seed(0)
     config = Qwen3Config(
@@ -99,6 +122,7 @@ def test_script_writes_text_without_torch(smollm2):
         f"runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
     )
     command = [sys.executable, "-c", script, "--model", smollm2, "--tokens", "3"]
+    command += ["--cache", "float8_e4m3fn"]
     assert subprocess.check_output(command, text=True).startswith("The capital of France is Paris")
 
 

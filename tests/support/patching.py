@@ -10,7 +10,7 @@ import numbarope as nr
 from numbarope.torch import patch
 from support.tiny_models import tiny, tokens
 
-OPS = ["rms_norm", "rope", "rope_qk", "rms_norm_rope", "rms_norm_rope_qk"]
+OPS = ["rms_norm", "gated_rms_norm", "rope", "rope_qk", "rms_norm_rope", "rms_norm_rope_qk"]
 
 
 def patched(family, **changes):

@@ -43,7 +43,12 @@ _SETTINGS = {
         v_head_dim=16,
     ),
     "deepseek_v4": dict(**_EXPERTS, n_routed_experts=4, q_lora_rank=64, o_groups=1, o_lora_rank=8),
-    "llama4_text": dict(num_local_experts=2, intermediate_size_mlp=32, no_rope_layers=[1, 0]),
+    "llama4_text": dict(
+        attn_temperature_tuning=False,
+        num_local_experts=2,
+        intermediate_size_mlp=32,
+        no_rope_layers=[1, 0],
+    ),
     "qwen3_5_text": dict(
         layer_types=["linear_attention", "full_attention"],
         linear_num_key_heads=1,

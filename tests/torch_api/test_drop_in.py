@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import distributed
 from torch.distributed import tensor as dtensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from numbarope.torch import RMSNorm, patch
 from support.patching import assert_close, count_ops
@@ -87,6 +88,18 @@ def test_export_holds_our_ops_unless_it_is_for_onnx(modules, x, monkeypatch):
     assert "numbarope" in torch.export.export(modules[0], (x,)).graph_module.code
     monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
     assert "numbarope" not in torch.export.export(modules[0], (x,)).graph_module.code
+
+
+def test_graph_traced_after_an_eager_call_reads_the_tables_that_it_is_given(x):
+    block = Block().requires_grad_(False)
+    patch(block)
+    first, second = (block.rotary(x, step * torch.arange(5)[None]) for step in (1, 3))
+
+    def attend(*tables):
+        return block.attention(x, tables, None)[0]
+
+    attend(*first)
+    assert_close(make_fx(attend)(*first)(*second), attend(*second))
 
 
 def test_dtensor(modules, x):

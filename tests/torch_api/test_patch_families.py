@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
 from numbarope.torch import patch
 from support.patching import assert_close, count_ops, patched
 from support.tiny_models import logits_and_gradients, tiny, tokens
+from support.torch_ops import random
 
 LLAMA_LIKE = {"rms_norm": 5, "rope_qk": 2}
 QWEN3_LIKE = {"rms_norm": 5, "rms_norm_rope_qk": 2}
@@ -20,7 +23,8 @@ OPS_OF = {
     "qwen3": QWEN3_LIKE,
     "qwen3_moe": QWEN3_LIKE,
     "qwen3_vl": QWEN3_LIKE,
-    "qwen3_5_text": {"rms_norm": 5, "rms_norm_rope_qk": 1},
+    "mamba2": {"rms_norm": 3, "gated_rms_norm": 2},  # In groups, with the gate first.
+    "qwen3_5_text": {"rms_norm": 5, "gated_rms_norm": 1, "rms_norm_rope_qk": 1},
     "gemma2": {"rms_norm": 9, "rope_qk": 2},
     "gemma3_text": {"rms_norm": 9, "rms_norm_rope_qk": 2},
     "gemma4_text": {"rms_norm": 11, "rms_norm_rope": 4},  # Q and K are rotated apart.
@@ -52,6 +56,20 @@ def test_logits_gradients_and_a_decode_step_match_the_plain_model(family):
     patch(model)
     assert count_ops(model) == OPS_OF[family]
     assert_close(results(), expected)
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["qwen3_5", "mamba2"])
+def test_gated_norm_keeps_the_models_dtypes(kind, dtype, weight_dtype):
+    norm = Qwen3_5RMSNormGated(64) if kind == "qwen3_5" else Mamba2RMSNormGated(128, 64)
+    norm.weight.data = random(len(norm.weight), dtype=weight_dtype)
+    x, gate = random(2, 3, len(norm.weight), dtype=dtype)
+    expected = norm(x, gate.bfloat16())
+    patch(norm)
+    assert count_ops(norm, x, gate.bfloat16()) == {"gated_rms_norm": 1}
+    tolerance = 2**-6 if dtype == torch.bfloat16 else 1e-5  # They round three times, and we twice.
+    torch.testing.assert_close(norm(x, gate.bfloat16()), expected, rtol=tolerance, atol=0)
 
 
 def test_qwen3_vl_matches_with_an_image():

@@ -150,6 +150,14 @@ def scaling_before_rope(self, hidden_states, position_embeddings, **_):
     return mix(self, *apply_rotary_pos_emb(q, k, *position_embeddings))
 
 
+def scaling_in_place(self, hidden_states, position_embeddings, **_):
+    q, k = project(self, hidden_states)
+    q, k = self.q_norm(q), self.k_norm(k)
+    if hidden_states.shape[1] > 6 and self.layer_idx == 0:  # No probe takes this branch.
+        q.mul_(self.scaling)
+    return mix(self, *apply_rotary_pos_emb(q, k, *position_embeddings))
+
+
 def norm_is_read_later(self, hidden_states, position_embeddings, **_):
     q, k = project(self, hidden_states)
     q, k = apply_rotary_pos_emb(self.q_norm(q), self.k_norm(k), *position_embeddings)
@@ -181,6 +189,7 @@ def other_arguments_for_long_inputs(self, hidden_states, position_embeddings, **
     [
         (norm_after_rope, "rope_qk", 2),
         (scaling_before_rope, "rope_qk", 2),
+        (scaling_in_place, "rms_norm_rope_qk", 1),
         (norm_is_read_later, "rope_qk", 2),
         (keys_are_used_twice, "rms_norm_rope_qk", 2),
         (tokens_before_heads, "rms_norm_rope_qk", 2),

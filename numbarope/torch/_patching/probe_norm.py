@@ -21,7 +21,6 @@ from numbarope.torch._patching.trials import (
 
 _EPS = 0.25  # Large enough to show where it is added.
 _ANY_WIDTH = 67  # A prime, so that a weightless norm that works in groups can't pass.
-_GATES = (None,)
 
 
 def may_be_norm(module: nn.Module) -> bool:
@@ -58,7 +57,7 @@ def convention(module: nn.Module) -> Norm:
 
 
 def _candidates(copy: Any, eps_name: str, width: int | None) -> Iterator[Norm]:
-    for gate_first in _GATES:
+    for gate_first in (False, True, None):  # A gate may be optional, so it is tried first.
         plain = Norm(eps_name, False, 0.0, False, None, width, gate_first=gate_first)
         if width:
             weighted = plain._replace(weighted=True, groups=_count_groups(copy, plain, width))

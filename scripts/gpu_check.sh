@@ -8,7 +8,8 @@
 set -uo pipefail
 
 # The stages in order, each with its share of the time. One that ends early leaves the rest more.
-all=(versions:4 smoke:3 tests:16 memcheck:4 racecheck:4 forward:6 backward:3 decode:2 host:2 peers:6 sweep:6)
+all=(versions:4 smoke:3 tests:16 memcheck:4 racecheck:4 synccheck:3
+    forward:6 backward:3 cases:2 decode:2 host:2 peers:6 sweep:6)
 chosen=() shares_left=0
 for entry in "${all[@]}"; do
     if [[ -z ${STAGES:-} || " $STAGES " == *" ${entry%:*} "* ]]; then
@@ -63,10 +64,11 @@ if [[ -n ${STAND_IN_DRIVER:-} ]]; then
     echo "REHEARSAL on the stand-in driver: nothing here ran on a GPU." >>"$logs/summary.txt"
     tests=(-k "side_stream and numba") cases=(--op transpose_heads) rounds=(--rounds 2)
     every_op=(--op add_rms_norm --tokens 1) headline=(--op rms_norm --tokens 1)
-    chain=(--launches 2) sweep=(--threshold block --tokens 1)
+    variants=(--case float8-cache --tokens 1) chain=(--launches 2) sweep=(--threshold light_team --tokens 1)
 else
     tests=() cases=() rounds=(--rounds 7) chain=() sweep=()
     every_op=(--full --tokens={1,512,1024,2048,16384})
+    variants=(--case={float8-cache,latent,separate,wide-residual} --tokens={1,1024,16384})
     headline=(--op={rms_norm,add_rms_norm,rms_norm_rope_qk,qkv_rope_to_cache} --tokens={1,1024,16384})
     "$python" -c "import xdist" 2>/dev/null && tests=(-n auto --maxprocesses 12)
     if timeout 30 "$python" -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then
@@ -148,8 +150,10 @@ sanitize() {
 
 stage_memcheck() { sanitize; }
 stage_racecheck() { sanitize; }
+stage_synccheck() { sanitize; }
 stage_forward() { JSON=1 run "${bench[@]}" "${every_op[@]}" "${replays[@]}" --peer none; }
 stage_backward() { JSON=1 run "${bench[@]}" "${every_op[@]}" "${replays[@]}" --peer none --mode backward; }
+stage_cases() { JSON=1 run "${bench[@]}" "${variants[@]}" "${replays[@]}"; }
 stage_decode() { run "$python" scripts/decode_graph.py "${chain[@]}" "${rounds[@]}"; }
 stage_peers() { JSON=1 run "${bench[@]}" "${headline[@]}" "${replays[@]}"; }
 stage_sweep() { run "$python" scripts/sweep_shapes.py "$logs/sweep.json" "${sweep[@]}" "${rounds[@]}"; }

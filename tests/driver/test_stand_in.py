@@ -19,6 +19,7 @@ PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider"
 RUNNABLE = "test" if importlib.util.find_spec("torch") else "not torch"
 FAKE_SANITIZER = """#!/bin/sh
 [ "$2" = racecheck ] && exit 1
+[ "$2" = synccheck ] && echo "Device not supported" && exit 1
 while [ "${1#--}" != "$1" ]; do shift 2; done
 exec "$@"
 """
@@ -113,9 +114,10 @@ def test_gpu_check_goes_on_past_a_failure_and_keeps_its_results(gpu_check, tmp_p
     sanitizer.write_text(FAKE_SANITIZER)
     sanitizer.chmod(0o755)
     status, stages, files = gpu_check()
-    timed = "forward", "backward", "peers", "sweep"
+    timed = "forward", "backward", "cases", "peers", "sweep"
     others = "versions", "smoke", "tests", "memcheck", "decode", "host"
-    assert stages == {**dict.fromkeys(timed + others, "passed"), "racecheck": "FAILED"}
+    unusual = {"racecheck": "FAILED", "synccheck": "skipped"}
+    assert stages == dict.fromkeys(timed + others, "passed") | unusual
     assert status == 1
     for name in timed:
         assert json.loads(files[f"{name}.json"])["results"]

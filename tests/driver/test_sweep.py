@@ -25,5 +25,5 @@ def test_each_threshold_changes_the_launch_of_its_workloads(sweep, threshold):
 
 
 def test_values_that_give_one_launch_are_not_timed(sweep, capsys):
-    assert not list(sweep.trials(["heads_per_team"], 1, H100))
-    assert "Not timed: heads_per_team" in capsys.readouterr().out
+    assert not list(sweep.trials(["resident_threads"], 1, H100))
+    assert "Not timed: resident_threads" in capsys.readouterr().out

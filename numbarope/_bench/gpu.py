@@ -15,7 +15,7 @@ from numbarope._bench.inputs import Array, Inputs
 from numbarope._bench.place import Call, Context
 from numbarope._bench.timing import Timer
 from numbarope._verify.arrays import to_torch
-from numbarope_cuda import driver
+from numbarope_cuda import bindings, driver
 
 _MOST_SETS = 1024
 """Calls too small to get past L2 with this many sets are bound by their launch, not by memory."""
@@ -133,7 +133,7 @@ class _NumbaGpu(_Gpu):
         from cuda.bindings.driver import cuMemcpyDtoDAsync
 
         addresses = [array.__cuda_array_interface__["data"][0] for array in (target, source)]
-        copy = functools.partial(driver.call, cuMemcpyDtoDAsync, *addresses, source.nbytes, 0)
+        copy = functools.partial(bindings.call, cuMemcpyDtoDAsync, *addresses, source.nbytes, 0)
         return functools.partial(lambda *_kept_alive: copy(), target, source)
 
 

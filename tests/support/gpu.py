@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 import numbarope as nr
-from numbarope_cuda.driver import api, call
+from numbarope_cuda.bindings import api, call
 
 ON_STAND_IN = "STAND_IN_DRIVER" in os.environ
 _bases = itertools.count(20_000.5)

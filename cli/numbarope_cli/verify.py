@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from numbarope import _facts
 from numbarope._choices import require_known
 from numbarope_cli import options
 from numbarope_cli.output import CANNOT_RUN, MISMATCH, console, print_json
@@ -68,8 +67,7 @@ def verify(
     from numbarope_cli.verify_report import Request, as_json, print_report
 
     backends = _chosen("--backend", backend, BACKENDS)
-    ops = _chosen("--op", op, dict.fromkeys([*OPS, *_facts.OPS]))
-    dtypes = _chosen("--dtype", dtype, FLOATS)
+    ops, dtypes = _chosen("--op", op, OPS), _chosen("--dtype", dtype, FLOATS)
     _chosen("--arrays", None if arrays is None else [arrays], _ARRAYS)
     if seed < 0:
         raise ValueError(f"--seed is {seed}; expected a number that is not negative.")

@@ -4,6 +4,8 @@ Compiling takes most of a first run, so cases that are made from the same one sh
 strides, layouts, head counts, offsets and working in place need no other.
 """
 
+from typing import Any
+
 from numbarope._verify.case import Case
 
 # Three rows of a model's hidden size.
@@ -15,6 +17,11 @@ _QK = Case("rope_qk", "qk-head-counts", angles="tables")
 _FUSED = Case("rms_norm_rope", "fused-head-64", width=64, angles="inv_freq")
 _FUSED_QK = Case("rms_norm_rope_qk", "fused-qk-positions", positions="int64")
 _CACHE = Case("qkv_rope_to_cache", "cache-token-major", positions="int64")
+_GATED = Case("gated_rms_norm", "gated", layout="shd")
+LATENT: dict[str, Any] = dict(
+    parts="latent", width=64, v_width=512, kv_heads=1, norm=False, v_norm=True, interleaved=True
+)
+"""DeepSeek's cache."""
 
 DEFAULT_CASES = (
     _ROWS,
@@ -27,6 +34,14 @@ DEFAULT_CASES = (
     _ROWS._replace(name="norm-wide", width=40_000, heads=2, round_before_weight=True),
     _ADDED,
     _ADDED._replace(name="add-norm-in-place", output="in place"),
+    _ADDED._replace(name="add-norm-float32-residual", float32_residual=True),
+    _GATED,
+    _GATED._replace(name="gated-in-place", storage="strided", output="in place"),
+    _GATED._replace(name="gated-first-grouped", width=1024, gate_first=True, grouped=True),
+    _ROWS._replace(op="rms_norm_quant", name="quant-float8-rows", output="new"),
+    _ROWS._replace(
+        op="add_rms_norm_quant", name="quant-int8-groups", result="int8", group_size=128
+    ),
     _TABLES,
     _TABLES._replace(name="rope-strided-bhsd", layout="bhsd", storage="strided"),
     _TABLES._replace(name="rope-batch-tables", angles="batch tables"),
@@ -54,6 +69,9 @@ DEFAULT_CASES = (
     Case("transpose_heads", "transpose-back", layout="hsd", out_layout="shd", storage="strided"),
     _CACHE,
     _CACHE._replace(name="cache-head-major", layout="bhsd", output="new"),
+    _CACHE._replace(name="cache-float8", parts="apart", result="float8_e4m3fn", scale="heads"),
+    _CACHE._replace(name="cache-latent", **LATENT, output="in place"),
+    _GATED._replace(op="gated_rms_norm_backward", name="gated-backward"),
     _ROWS._replace(op="rms_norm_backward", name="norm-backward", heads=9, upstream_sum=True),
     _FUSED_QK._replace(op="rms_norm_rope_backward", name="fused-backward", out_layout="bhsd"),
 )

@@ -63,7 +63,9 @@ def expect_rms_norm_backward(
     terms = _through_norm(reaching, norm)
     if upstream_sum is not None:
         terms = terms._replace(magnitude=terms.magnitude + np.abs(exact(upstream_sum)))
-    return [_bound("dx", dx, x, terms), *_weight_bound("dweight", dweight, reaching, norm)]
+    # The gradient of a float32 sum of 16-bit data comes once more, in the data's dtype.
+    narrow = [_bound("narrow dx", dx, upstream, terms)] if x.dtype != upstream.dtype else []
+    return [_bound("dx", dx, x, terms), *_weight_bound("dweight", dweight, reaching, norm), *narrow]
 
 
 def expect_gated_rms_norm_backward(

@@ -14,7 +14,7 @@ TAU = 2 * Fraction("3.14159265358979323846264338327950288419716939937510")
 FAR = [2**31 - 1, 2**31 - 2, 1 - 2**31, 2**30 + 12345, 2**24 + 1, -(2**24) - 1, 1_000_003, 0]
 
 
-def exact_turn(position, inv_freq):
+def exact_rotation(position, inv_freq):
     """`exp(i · position · inv_freq)`, with the whole turns dropped in rational arithmetic."""
     return np.exp(1j * float(position * Fraction(inv_freq) % TAU))
 
@@ -61,7 +61,7 @@ def test_far_positions_match_exact_arithmetic(backend, dtype, inv_freq):
     x = np.zeros((len(FAR), 1, 128), dtype)
     x[..., :64] = 1
     result = nr.rope(x, nr.Rotary.from_inv_freq(inv_freq), layout="shd", positions=FAR)[:, 0]
-    exact = np.array([[exact_turn(position, each) for each in inv_freq] for position in FAR])
+    exact = np.array([[exact_rotation(position, each) for each in inv_freq] for position in FAR])
     allowed = 16 * np.finfo(dtype).eps + np.abs(FAR)[:, None] * 2.0**-50
     assert (np.abs(result[:, :64] + 1j * result[:, 64:] - exact) <= allowed).all()
 
@@ -92,3 +92,22 @@ def test_an_offset_that_nearly_cancels_the_weight_is_within_the_bound(backend, d
     checked.rms_norm(x, weight, weight_offset=0.1)
     checked.rms_norm_rope(x, weight, nr.Rotary(128), layout="shd", weight_offset=0.1)
     checked.rms_norm_backward(x[::-1], x, weight, weight_offset=0.1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("gate_first", [False, True])
+def test_gates_of_every_size_are_within_the_bound(backend, dtype, gate_first):
+    """An exponential's argument loses digits as it grows, unless its product is kept whole."""
+    sizes = np.concatenate([np.linspace(0, 120, 896), np.geomspace(1e-9, 1e4, 128)])
+    gate = np.stack([sizes, -sizes]).astype(dtype).reshape(16, 128)
+    x, weight = noise(gate.shape, dtype), noise(128, dtype, seed=1)
+    checked.gated_rms_norm(x, gate, weight, gate_first=gate_first)
+    checked.gated_rms_norm_backward(x[::-1], x, gate, weight, gate_first=gate_first)
+
+
+@pytest.mark.parametrize(("dtype", "group_size"), [("float8_e4m3fn", None), ("int8", 32)])
+def test_zeros_nan_and_tiny_rows_get_the_scales_of_the_reference(backend, dtype, group_size):
+    x = noise((5, 128))
+    x[0], x[1, 77], x[2, :32] = 0, np.nan, 0
+    x[3] *= 1e-30
+    checked.rms_norm_quant(x, noise(128), dtype=dtype, group_size=group_size, equal_nan=True)

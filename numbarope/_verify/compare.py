@@ -101,8 +101,8 @@ def within(
     `data` is the dtype of the inputs, if that is not the result's.
     """
     data, exact = data or dtype, saturated(exact, dtype)
-    if dtype == "int8":
-        exact = np.nan_to_num(exact)
+    if dtype == "int8":  # It holds 0 for NaN.
+        exact, magnitude, drift = map(np.nan_to_num, (exact, magnitude, drift))
     if strict:
         arithmetic = _ARITHMETIC_EPSILONS * float(finfo(arithmetic_of(data)).eps) * magnitude
         steps: Array | float = 0.0

@@ -8,6 +8,7 @@ An error is bounded by the size of the terms and not of the result, so each magn
 the same formula with every term made positive.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,11 +163,11 @@ def _weight_bound(
     normalized = np.abs(norm.values) / rms(norm.values, norm.eps)
 
     def over_rows(values: Array) -> Array:
-        return np.asarray(values.reshape(-1, *gradient.shape).sum(axis=0))
+        return _backward.over_rows(values, gradient)
 
     magnitude, drift = map(over_rows, upstream.times(normalized, lost))
     # The rows may be added in any order, at half an epsilon for each addition.
-    extra = normalized.size // gradient.size * epsilon / 2 * magnitude
+    extra = math.prod(normalized.shape[: -gradient.ndim]) * epsilon / 2 * magnitude
     if norm.round_before_weight:
         # Only a value within the arithmetic's error of a tie may round to the other neighbour.
         low, high = (rounded(normalized * (1 + sign * 16 * epsilon), dtype) for sign in (-1, 1))

@@ -83,4 +83,9 @@ def _through_norm(
     if weight is None or not weight_grad:
         return dx, None
     seen = normalize(values, like, None, eps, 0.0, round_before_weight)
-    return dx, (upstream * seen).reshape(-1, *exact(weight).shape).sum(axis=0)
+    return dx, over_rows(upstream * seen, exact(weight))
+
+
+def over_rows(values: Exact, weight: Exact) -> Exact:
+    """The sum over all the rows that use each element of the weight."""
+    return np.asarray(values.sum(axis=tuple(range(values.ndim - weight.ndim))))

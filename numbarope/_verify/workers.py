@@ -5,11 +5,14 @@ crashed a process. Each worker here is this module, which answers pickled jobs u
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import queue
 import subprocess
 import sys
+import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -27,21 +30,28 @@ def run_jobs(jobs: Sequence[Job], processes: int) -> Iterator[Result]:
     if count < 2:
         yield from map(run_job, jobs)
         return
-    workers = [_Worker() for _ in range(count)]
+    # A process compiles many pieces once for each dtype, so each gets a stretch of like jobs.
+    shared.sort(key=lambda job: (job.dtype, job.backend))
+    cuts = [len(shared) * number // count for number in range(count + 1)]
+    workers = {_Worker(): deque(shared[start:end]) for start, end in itertools.pairwise(cuts)}
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
+    choosing = threading.Lock()
 
-    def run(job: Job) -> Result:
+    def run_next() -> Result:
         worker = idle.get()
         try:
+            with choosing:
+                own = workers[worker]
+                job = own.popleft() if own else max(workers.values(), key=len).pop()
             return worker.run(job)
         finally:
             idle.put(worker)
 
     threads = ThreadPoolExecutor(count)
     try:
-        futures = [threads.submit(run, job) for job in shared]
+        futures = [threads.submit(run_next) for _ in shared]
         yield from (run_job(job) for job in jobs if job.backend == "cuda")
         yield from (future.result() for future in as_completed(futures))
     finally:

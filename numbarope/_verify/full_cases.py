@@ -69,7 +69,7 @@ def _vary(case: Case, *groups: _Changes) -> Iterator[Case]:
 
 def _row_cases() -> Iterator[Case]:
     rows = Case("rms_norm", "row", width=4096, layout="hd", heads=3)
-    widths = _widths(1, 2, 128, 1000, 8192, 16_385, 65_536)
+    widths = _widths(1, 2, 8, 128, 1000, 8192, 16_385, 65_536)
     yield from _vary(rows, _NORM, _STORAGE, _GROUPED, widths, _widths(2**20))
     yield rows._replace(name="row-many", width=128, heads=4099)
     yield rows._replace(name="row-rank-5", layout="bbshd", tokens=2, storage="strided")

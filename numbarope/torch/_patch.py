@@ -78,6 +78,8 @@ def patch(model: nn.Module) -> Patch:
                 op, attributes = survey.replacements(path)
             except Unverified as reason:
                 findings.append(finding._replace(reason=str(reason)))
+            except Exception as error:  # The model's code may raise anything.
+                findings.append(finding._replace(reason=f"fails on a small example ({error!r})"))
             else:
                 findings.append(finding._replace(op=op))
                 changes.append((module, attributes))

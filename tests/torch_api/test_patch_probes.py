@@ -84,6 +84,15 @@ def test_norm_that_computes_something_else_is_left_alone(formula):
     assert_close(model(x), expected)
 
 
+def test_module_that_cannot_be_probed_is_left_alone():
+    class Frozen(Scaler):
+        def train(self, mode=True):
+            raise RuntimeError("frozen")
+
+    summary = str(patch(nn.Sequential(Frozen(NOT_OURS["doubled"]), nn.RMSNorm(64))))
+    assert "Sequential.0 fails on a small example (RuntimeError('frozen'))" in summary
+
+
 def test_call_unlike_those_verified_runs_the_modules_own_code():
     norm = Scaler(lambda m, x: (unit(x.view(-1, 64), m.epsilon) * m.weight).view(x.shape))
     x = random(3, 128)

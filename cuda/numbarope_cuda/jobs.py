@@ -130,6 +130,7 @@ class RowJob(NamedTuple):
     spans: tuple[Span, ...]
     """What the team holds at once: all of the row, or a looping kernel's first stretch of it."""
     stretch: int
+    """Channels in those spans."""
     stretches: int
     norm: Norm
     source: Strided
@@ -165,8 +166,21 @@ class Channels(NamedTuple):
     back: Span
 
 
-class Angles(NamedTuple):
+class Positions(NamedTuple):
+    given: Indices
+    offsets: Indices
     offset: int
+    lowest: int
+    highest: int
+
+
+class Sections(NamedTuple):
+    cycled: int
+    edges: tuple[int, ...]
+    """For each axis, its first pair, or if `cycled` the pair at which it stops."""
+
+
+class Angles(NamedTuple):
     interleaved: int
     pairs: tuple[Span, ...]
     """The pairs in `Channels.rotating`."""
@@ -175,13 +189,8 @@ class Angles(NamedTuple):
     sin: Strided
     cos_scale: float
     sin_scale: float
-    positions: Indices
-    offsets: Indices
-    lowest: int
-    highest: int
-    cycle_sections: int
-    section_edges: tuple[int, ...]
-    """For each axis, its first pair, or with `cycle_sections` the pair at which it stops."""
+    positions: Positions
+    sections: Sections
 
 
 class Pages(NamedTuple):

@@ -81,7 +81,8 @@ def test_division_by_a_scale_keeps_ties_zeros_and_infinity(scale):
 
 def test_zero_over_a_subnormal_scale_is_zero():
     values = np.resize(np.array([0, 1, -1], np.float32), SIZE)
-    assert cached(values, FLOAT8[0], scale=1e-42)[:3].astype(float).tolist() == [0, 448, -448]
+    scale = np.array(1e-42, np.float32)
+    assert cached(values, FLOAT8[0], scale=scale)[:3].astype(float).tolist() == [0, 448, -448]
 
 
 def test_int8_rounds_to_even_and_spans_127_both_ways():

@@ -24,6 +24,8 @@ from numbarope_cuda.jobs import (
     HeadPart,
     Indices,
     Pages,
+    Positions,
+    Sections,
     Span,
     Strided,
     Tokens,
@@ -88,7 +90,7 @@ def head_call(
         pages=_pages(plan, layout),
         parts=(first, second, third),
     )
-    heavy = len(job.angles.section_edges) > 1 or any(part.scale is not None for part in plan.parts)
+    heavy = len(job.angles.sections.edges) > 1 or any(part.scale is not None for part in plan.parts)
     module = "head_backward" if backward else "head"
     bound = shapes.launch_bound(block, backward=backward, heavy=heavy)
     variant = Variant(module, "heads", layout.format(), bound, (job,))
@@ -139,6 +141,7 @@ def _angles(given: Rotation | None, data: Layout) -> Angles:
     rotation = given or _NO_ROTATION
     sections, offsets = rotation.sections, rotation.offsets
     offsets = offsets and offsets._replace(strides=(ZERO, *offsets.strides, ZERO))
+    indices = data.if_aligned((_indices(rotation.positions), _indices(offsets)))
     pairs: tuple[Span, ...]
     if rotation.interleaved:  # Each of a thread's two vectors holds half as many whole pairs.
         middle, lanes = _middle(rotation, data.lanes) // 2, data.lanes // 2
@@ -153,7 +156,6 @@ def _angles(given: Rotation | None, data: Layout) -> Angles:
         for axis, count in enumerate(sections)
     ]
     angles = Angles(
-        offset=rotation.offset,
         interleaved=fixed(rotation.interleaved),
         pairs=data.if_aligned(pairs),
         turns=layout.line(rotation.turns, "int64"),
@@ -161,12 +163,10 @@ def _angles(given: Rotation | None, data: Layout) -> Angles:
         sin=sin if len(sections) > 1 else _flat(sin),
         cos_scale=float(rotation.scale),
         sin_scale=float(-rotation.scale if rotation.inverse else rotation.scale),
-        positions=data.if_aligned(_indices(rotation.positions)),
-        offsets=data.if_aligned(_indices(offsets)),
-        lowest=rotation.lowest,
-        highest=rotation.highest,
-        cycle_sections=data.if_aligned(fixed(rotation.cycle_sections)),
-        section_edges=data.if_aligned(tuple(map(fixed, edges))),
+        positions=Positions(*indices, rotation.offset, rotation.lowest, rotation.highest),
+        sections=data.if_aligned(
+            Sections(fixed(rotation.cycle_sections), tuple(map(fixed, edges)))
+        ),
     )
     return angles if given else frozen(angles)
 

@@ -17,7 +17,7 @@ from numbarope_cuda.kernels.lines import (
     unsigned,
     write,
 )
-from numbarope_cuda.kernels.norm import inverse_rms, load_gain, normalize, sum_of_squares
+from numbarope_cuda.kernels.norm import gain_of, inverse_rms, normalize, sum_of_squares
 from numbarope_cuda.kernels.quantize import load_scale, quantize
 from numbarope_cuda.kernels.rotation import Token, angles_of, read_index, rotate, start_angles
 from numbarope_cuda.primitives.formats import vector_length, widen
@@ -77,10 +77,13 @@ def forward(part: HeadPart, block: int, tokens: Tokens, angles: Angles, pages: P
     if part.paged:
         slot = read_index(pages.slots, 0, token)
     if part.normalized:
-        gain = load_gain(part.weight, vectors, norm)
+        weight = load(part.weight, vectors)
     if rotating:
         started = start_angles(angles, token, member)
     start_loads(part.source.first.address)
+
+    if part.normalized:
+        gain = gain_of(weight, norm)
     if rotating:
         cos, sin = angles_of(angles, started, token, member)
     if part.paged:

@@ -9,6 +9,8 @@ from numbarope_cuda.primitives.memory import load, store
 from numbarope_cuda.primitives.toolchain import device_function
 from numbarope_cuda.primitives.values import Values
 
+Index = tuple[int, ...]
+
 
 @device_function
 def unsigned(number: int) -> int:
@@ -40,7 +42,7 @@ def moved(line: Line, distance: int, wanted: bool) -> Line:
 
 
 @device_function
-def locate(array: Strided, index: tuple[int, ...], wanted: bool) -> Line:
+def locate(array: Strided, index: Index, wanted: bool) -> Line:
     return moved(array.first, distance_to(index, array.strides), wanted)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from numbarope_cuda.jobs import Line, Norm
-from numbarope_cuda.kernels.lines import read
 from numbarope_cuda.kernels.teams import team_sum
 from numbarope_cuda.primitives.formats import narrow, widen
 from numbarope_cuda.primitives.indexing import Vectors
 from numbarope_cuda.primitives.lanes import by_lane
+from numbarope_cuda.primitives.memory import load
 from numbarope_cuda.primitives.scalars import power_of_two, reciprocal, rsqrt
 from numbarope_cuda.primitives.toolchain import device_function
 from numbarope_cuda.primitives.values import Values, dot, fma
@@ -33,8 +33,13 @@ def inverse_rms(squares: float, norm: Norm, call: int) -> float:
 
 
 @device_function
+def gain_of(weight: Values, norm: Norm) -> Values:
+    return widen(weight) + norm.weight_offset
+
+
+@device_function
 def load_gain(weight: Line, vectors: Vectors, norm: Norm) -> Values:
-    return read(weight, vectors) + norm.weight_offset
+    return gain_of(load(weight, vectors), norm)
 
 
 @device_function

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbarope_cuda.jobs import Angles, Indices
-from numbarope_cuda.kernels.lines import locate, read
+from numbarope_cuda.jobs import Angles, Indices, Positions, Sections, Strided
+from numbarope_cuda.kernels.lines import Index, locate, read
 from numbarope_cuda.primitives import lanes
 from numbarope_cuda.primitives.formats import vector_length
 from numbarope_cuda.primitives.indexing import Vectors, distance_to, vectors_in
@@ -16,12 +16,9 @@ from numbarope_cuda.primitives.scalars import like
 from numbarope_cuda.primitives.toolchain import device_function
 from numbarope_cuda.primitives.values import Values, fma, where
 
-Position = tuple[int, bool]
-"""With whether it is in range."""
-Started = tuple[Values, Position]
-"""The frequencies, if angles are computed, and the position on the first axis."""
-Found = tuple[Values, Values, bool]
-"""Cos, sin, and whether the position is in range."""
+Started = tuple[Values, tuple[int, int]]
+"""The frequencies, if angles are computed, and `load_position` of the first axis."""
+CosSin = tuple[Values, Values]
 
 
 class Token(NamedTuple):
@@ -38,27 +35,33 @@ def read_index(indices: Indices, axis: int, token: Token) -> int:
 
 
 @device_function
-def load_position(angles: Angles, axis: int, token: Token) -> Position:
-    given = read_index(angles.positions, axis, token) if angles.positions.kind else token.number
-    shift = read_index(angles.offsets, axis, token) if angles.offsets.kind else 0
-    total: Any = np.int64(np.uint64(given) + np.uint64(shift) + np.uint64(angles.offset))
-    # Unless it wrapped, the total's top 29 bits are the sum of the terms' and a small carry.
-    carry = np.uint32((total >> 35) - (given >> 35) - (shift >> 35) - (angles.offset >> 35))
-    return total, (total >= angles.lowest) & (total <= angles.highest) & (carry <= 2)
+def load_position(positions: Positions, axis: int, token: Token) -> tuple[int, int]:
+    """The token's position on one axis, and its sequence's offset."""
+    given = read_index(positions.given, axis, token) if positions.given.kind else token.number
+    return given, read_index(positions.offsets, axis, token) if positions.offsets.kind else 0
 
 
 @device_function
-def lanes_on_axis(angles: Angles, axis: int, pairs: Vectors) -> int:
+def total_position(positions: Positions, loaded: tuple[int, int]) -> tuple[int, bool]:
+    """With whether it is in range."""
+    (given, shift), offset = loaded, positions.offset
+    total: Any = np.int64(np.uint64(given) + np.uint64(shift) + np.uint64(offset))
+    # Unless it wrapped, the total's top 29 bits are the sum of the terms' and a small carry.
+    carry = np.uint32((total >> 35) - (given >> 35) - (shift >> 35) - (offset >> 35))
+    return total, (total >= positions.lowest) & (total <= positions.highest) & (carry <= 2)
+
+
+@device_function
+def lanes_on_axis(sections: Sections, axis: int, pairs: Vectors, length: int) -> int:
     """A bit for each of the thread's pairs that `axis` takes over from the axes before it."""
-    edge, axes = angles.section_edges[axis], len(angles.section_edges)
-    length = vector_length(angles.turns.format)
+    edge, axes = sections.edges[axis], len(sections.edges)
     comb = mask = 0
     for lane in range(0, length, axes):
         comb |= 1 << lane
     for number in range(len(pairs)):
         first = pairs[number][0]
         before_edge = (1 << min(max(edge - first, 0), length)) - 1
-        if angles.cycle_sections:
+        if sections.cycled:
             lead = np.uint32(axis - first + first * axes) % np.uint32(axes)  # Never negative.
             taken = before_edge & (comb << np.int64(lead))
         else:
@@ -76,7 +79,8 @@ def pair_vectors(angles: Angles, member: int) -> Vectors:
 @device_function
 def start_angles(angles: Angles, token: Token, member: int) -> Started:
     """The loads that need no other's result."""
-    return load(angles.turns, pair_vectors(angles, member)), load_position(angles, 0, token)
+    turns = load(angles.turns, pair_vectors(angles, member))
+    return turns, load_position(angles.positions, 0, token)
 
 
 @lanes.by_lane
@@ -110,45 +114,35 @@ def cos_sin(arithmetic: str) -> Callable[[int], tuple[float, float]]:
 
 
 @device_function
-def computed_angles(angles: Angles, started: Started, token: Token, pairs: Vectors) -> Found:
-    turns, (position, in_range) = started
+def table_rows(cos: Strided, sin: Strided, index: Index, wanted: bool, pairs: Vectors) -> CosSin:
+    return read(locate(cos, index, wanted), pairs), read(locate(sin, index, wanted), pairs)
+
+
+@device_function
+def angles_of(angles: Angles, started: Started, token: Token, member: int) -> CosSin:
+    """Those of a rotating thread's pairs, or NaN for a token that is out of range."""
+    turns, loaded = started
+    position, in_range = total_position(angles.positions, loaded)
+    pairs, length = pair_vectors(angles, member), vector_length(angles.turns.format)
     positions = filled(angles.turns, pairs, np.int32(position))  # One that is in range fits.
-    for axis in range(1, len(angles.section_edges)):
-        position, fits = load_position(angles, axis, token)
-        on_axis = filled(angles.turns, pairs, np.int32(position))
-        positions = where(lanes_on_axis(angles, axis, pairs), on_axis, positions)
+    if not angles.turns.present:
+        index = 0, token.batch, position
+        cos, sin = table_rows(angles.cos, angles.sin, index, in_range & token.active, pairs)
+
+    for axis in range(1, len(angles.sections.edges)):
+        loaded = load_position(angles.positions, axis, token)
+        position, fits = total_position(angles.positions, loaded)
+        taken = lanes_on_axis(angles.sections, axis, pairs, length)
         in_range &= fits
-    cos, sin = cos_sin(turns * positions)
-    return cos, sin, in_range
+        if angles.turns.present:
+            positions = where(taken, filled(angles.turns, pairs, np.int32(position)), positions)
+        else:
+            index = axis, token.batch, position
+            rows = table_rows(angles.cos, angles.sin, index, fits & token.active, pairs)
+            cos, sin = where(taken, rows[0], cos), where(taken, rows[1], sin)
 
-
-@device_function
-def table_rows(angles: Angles, axis: int, place: Position, token: Token, pairs: Vectors) -> Found:
-    position, fits = place
-    index, wanted = (axis, token.batch, position), fits & token.active
-    cos, sin = locate(angles.cos, index, wanted), locate(angles.sin, index, wanted)
-    return read(cos, pairs), read(sin, pairs), fits
-
-
-@device_function
-def table_angles(angles: Angles, first: Position, token: Token, pairs: Vectors) -> Found:
-    cos, sin, in_range = table_rows(angles, 0, first, token, pairs)
-    for axis in range(1, len(angles.section_edges)):
-        taken, position = lanes_on_axis(angles, axis, pairs), load_position(angles, axis, token)
-        axis_cos, axis_sin, fits = table_rows(angles, axis, position, token, pairs)
-        cos, sin = where(taken, axis_cos, cos), where(taken, axis_sin, sin)
-        in_range &= fits
-    return cos, sin, in_range
-
-
-@device_function
-def angles_of(angles: Angles, started: Started, token: Token, member: int) -> tuple[Values, Values]:
-    """The cos and sin of a rotating thread's pairs, or NaN for a token that is out of range."""
-    pairs = pair_vectors(angles, member)
     if angles.turns.present:
-        cos, sin, in_range = computed_angles(angles, started, token, pairs)
-    else:
-        cos, sin, in_range = table_angles(angles, started[1], token, pairs)
+        cos, sin = cos_sin(turns * positions)
     nan = like(angles.cos_scale, math.nan)
     return (
         cos * (angles.cos_scale if in_range else nan),

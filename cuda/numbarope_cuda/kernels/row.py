@@ -5,6 +5,7 @@ from numba import cuda
 
 from numbarope_cuda.jobs import Line, Measure, RowJob, Strided, Team
 from numbarope_cuda.kernels.lines import (
+    Index,
     block_number,
     locate,
     member_number,
@@ -12,7 +13,13 @@ from numbarope_cuda.kernels.lines import (
     team_number,
     write,
 )
-from numbarope_cuda.kernels.norm import inverse_rms, load_gain, normalize, silu, sum_of_squares
+from numbarope_cuda.kernels.norm import (
+    inverse_rms,
+    load_gain,
+    normalize,
+    silu,
+    sum_of_squares,
+)
 from numbarope_cuda.kernels.quantize import load_scale, quantize, scale_of
 from numbarope_cuda.kernels.teams import add_stretch, team_max, warp_max
 from numbarope_cuda.primitives.formats import narrow, vector_length, widen
@@ -23,8 +30,6 @@ from numbarope_cuda.primitives.scalars import larger, largest, like
 from numbarope_cuda.primitives.threads import start_loads
 from numbarope_cuda.primitives.toolchain import device_function
 from numbarope_cuda.primitives.values import Values
-
-Index = tuple[int, ...]
 
 
 @device_function

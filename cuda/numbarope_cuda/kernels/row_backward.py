@@ -8,7 +8,7 @@ from typing import NamedTuple
 from numba import cuda
 
 from numbarope_cuda.jobs import RowGradients, RowJob, Strided
-from numbarope_cuda.kernels.lines import block_number, locate, read, team_number, write
+from numbarope_cuda.kernels.lines import Index, block_number, locate, read, team_number, write
 from numbarope_cuda.kernels.norm import (
     before_weight,
     input_gradient,
@@ -19,7 +19,7 @@ from numbarope_cuda.kernels.norm import (
     silu,
     sum_of_squares,
 )
-from numbarope_cuda.kernels.row import Index, gated, stretch_vectors
+from numbarope_cuda.kernels.row import gated, stretch_vectors
 from numbarope_cuda.kernels.teams import add_stretch, write_block_sum
 from numbarope_cuda.primitives.formats import widen
 from numbarope_cuda.primitives.indexing import Vectors, unravel

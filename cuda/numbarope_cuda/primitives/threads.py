@@ -29,7 +29,7 @@ def shuffle_xor(typing: Any, value: Any, distance: Any) -> Any:
 
 @primitive
 def start_loads(typing: Any, never_zero: Any) -> Any:
-    """All the loads above start before anything below. The warp must call this together.
+    """The loads above start before anything below. The warp must call this together.
 
     To save registers, ptxas otherwise delays a load until others are used: a second round trip.
     It moves no load past a warp barrier, and no arithmetic past an exit that it can't rule out.

@@ -83,7 +83,7 @@ def body_of(kernel: Any, variant: Variant) -> Body:
     function: Any = device_function(kernel.py_func)
     result = function.compile_device(tuple(signature))
     # A function is listed once for each caller, and its shared arrays may be defined only once.
-    return Body(result.fndesc.llvm_func_name, list(dict.fromkeys(result.library.llvm_strs)))
+    return Body(result.fndesc.llvm_func_name, list(map(str, dict.fromkeys(result.library.modules))))
 
 
 def specialize(body: Body, variant: Variant, capability: tuple[int, int]) -> bytes:

@@ -12,6 +12,8 @@ from numbarope_cuda.variants import Variant
 
 _UNMERGED_RANK = 3
 """Row axes that did not merge are padded, so that one kernel serves a transposed tensor's sizes."""
+_NO_STOP = 2**30
+"""For a row that its team covers exactly: NVVM can then drop the test of each vector."""
 
 
 def row_call(plan: RowPlan, capability: tuple[int, int]) -> tuple[Variant, Shape]:
@@ -25,7 +27,8 @@ def row_call(plan: RowPlan, capability: tuple[int, int]) -> tuple[Variant, Shape
     shape = shapes.row_shape(layout.dtype, layout.lanes, width, backward=backward)
     team = max(shape.team, group_members)
     block, covered = shapes.block_of(team, backward=backward), team * layout.lanes
-    spans = tuple(span(number * covered, width) for number in range(shape.vectors))
+    stop = _NO_STOP if shape.stretches * shape.vectors * covered == width else width
+    spans = tuple(span(number * covered, stop) for number in range(shape.vectors))
     job = RowJob(
         rows=rows,
         inner_axes=tuple(map(divisor, axes[1:])),

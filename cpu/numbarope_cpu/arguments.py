@@ -12,6 +12,8 @@ from numbarope._counts import Real
 from numbarope._plan import Field
 
 WORD, CACHE_LINE = 8, 64
+AHEAD_BYTES = 2048
+"""How far before its first read data is fetched: about what memory delivers in one latency."""
 MIN_STREAMED_BYTES = 16
 """The narrowest streaming store."""
 INT32, UINT32, INT64 = range(3)
@@ -107,6 +109,8 @@ class HeadJob(NamedTuple):
     batch: int
     tokens: int
     parts: int
+    tile: int
+    """How many tokens a tile has, at most."""
     eps: float
     weight_offset: float
     slots: Array

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 
+from numbarope._counts import most, where
 from numbarope._plan import ITEMSIZE, HeadPlan, Operand, Part, Rotation, RowPlan
 from numbarope._plan import Scale as PlannedScale
 from numbarope_cpu.arguments import (
@@ -21,7 +22,10 @@ from numbarope_cpu.arguments import (
     Strides,
     size_of,
 )
-from numbarope_cpu.variants import head_variant, part_variant
+from numbarope_cpu.variants import MAX_TILE, head_variant, part_variant
+
+# A tile is as long as its scratch allows only where spans run along it. Angles then stay in cache.
+_SHORT_TILE = 4
 
 
 def row_job(plan: RowPlan, large: int) -> tuple[object, ...]:
@@ -68,16 +72,19 @@ def row_job(plan: RowPlan, large: int) -> tuple[object, ...]:
 def head_job(plan: HeadPlan, large: int, pair_axes: int) -> tuple[object, ...]:
     """`pair_axes` is the address of what `axis_of_each_pair` gave."""
     batch, tokens, _, _ = plan.parts[0].source.shape
+    parts = [_head_part(plan, part, large) for part in plan.parts]
+    along_tokens = most(*(part.along_tokens for part in parts))
     job = HeadJob(
         batch=batch,
         tokens=tokens,
-        parts=len(plan.parts),
+        parts=len(parts),
+        tile=where(along_tokens, MAX_TILE, _SHORT_TILE),
         eps=plan.norm.eps,
         weight_offset=plan.norm.weight_offset,
         slots=_array(plan.slots),
         angles=_angles(plan.rotation, pair_axes),
     )
-    return job, *(_head_part(plan, part, large) for part in plan.parts)
+    return job, *parts
 
 
 def axis_of_each_pair(rotation: Rotation) -> bytes:

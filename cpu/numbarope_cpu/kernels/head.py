@@ -43,7 +43,7 @@ def _visitor_of(variant: PartVariant) -> Compiled:
     new_gain, fill_gain = gain_of(variant, variant.pieces)
     new_matrices, fill_matrices = matrices_of(variant)
     measure, (_, new_inverses) = measure_of(cut), bundle_scratch(cut.arithmetic)
-    transform, (lead_of, fetch_ahead) = transform_of(variant), prefetcher(data, cut)
+    transform, (lead_of, fetch_ahead) = transform_of(variant), prefetcher(variant)
 
     @njit
     def visit(part: HeadPart, tile: Tile, angles: Any) -> None:

@@ -40,7 +40,7 @@ def build(variant: HeadVariant) -> Kernel:
 
 def _visitor_of(variant: PartVariant) -> Compiled:
     cut, bundle = variant.cut, bundle_of(variant)
-    rows_at, (lead_of, fetch_ahead) = spans_of(variant.data, cut), prefetcher(variant.data, cut)
+    rows_at, (lead_of, fetch_ahead) = spans_of(variant.data, cut), prefetcher(variant)
     new_bundle, unpadded = scratch_of(cut, bundle), window(0, cut)
     new_gain, fill_gain = gain_of(variant, (0, 0, variant.width))
     rotate_back = transform_of(variant._replace(weight=None))

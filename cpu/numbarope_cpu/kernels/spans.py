@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from numbarope._plan import ITEMSIZE
-from numbarope_cpu.arguments import WORD, RowArray, RowJob, size_of
+from numbarope_cpu.arguments import AHEAD_BYTES, WORD, RowArray, RowJob, size_of
 from numbarope_cpu.kernels.calls import least
 from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
 from numbarope_cpu.primitives.rows import Place, prefetch
@@ -12,7 +12,6 @@ from numbarope_cpu.variants import Cut, Format
 
 read_job, _read_array = reader_of(RowJob), reader_of(RowArray)
 _JOB_SIZE, _ARRAY_SIZE = size_of(RowJob), size_of(RowArray)
-_AHEAD_BYTES = 2048
 
 
 class Span(NamedTuple):
@@ -46,7 +45,7 @@ def place_of(span: Span, array: int) -> Place:
 @lru_cache
 def prefetcher(stored: Format, cut: Cut) -> Compiled:
     """Makes a function that starts fetching what will be read a little after `[row, column]`."""
-    channels = _AHEAD_BYTES // ITEMSIZE[stored.dtype]
+    channels = AHEAD_BYTES // ITEMSIZE[stored.dtype]
     rows_ahead, columns_ahead = (
         (channels // cut.length, 0) if cut.length < channels else (0, channels)
     )

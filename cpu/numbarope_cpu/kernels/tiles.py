@@ -8,19 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numbarope._plan import ITEMSIZE
-from numbarope_cpu.arguments import Array, HeadJob, HeadPart, size_of
+from numbarope_cpu.arguments import AHEAD_BYTES, Array, HeadJob, HeadPart, size_of
 from numbarope_cpu.kernels.calls import least, locate
 from numbarope_cpu.kernels.rotation import angles_of
 from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
 from numbarope_cpu.primitives.rows import moved, prefetch, rows_of
 from numbarope_cpu.primitives.scalars import reader_of
 from numbarope_cpu.primitives.scratch import free_scratch, scratch_of
-from numbarope_cpu.variants import Cut, Format, HeadVariant, PartVariant, tile_of
+from numbarope_cpu.variants import Cut, Format, HeadVariant, PartVariant, bundle_of, tile_of
 
 read_job, _read_part = reader_of(HeadJob), reader_of(HeadPart)
 _JOB_SIZE, _PART_SIZE = size_of(HeadJob), size_of(HeadPart)
-# Two bundles: the whole of the next one is summed at once, and must have arrived by then.
-_AHEAD_BYTES = 8192
 
 
 class Tile(NamedTuple):
@@ -75,7 +73,7 @@ def walk(variant: HeadVariant, visitor_of: Callable[[PartVariant], Compiled]) ->
         job, angles = read_job(address), new_angles()
         while first < last:
             batch, token = first // job.tokens, first % job.tokens
-            length = least(tile_length, least(job.tokens - token, last - first))
+            length = least(least(job.tile, tile_length), least(job.tokens - token, last - first))
             if rotates:
                 for row in range(length):
                     fill_angles(job.angles, batch, token + row, angles, row)
@@ -119,13 +117,15 @@ def spans_of(stored: Format, cut: Cut) -> Compiled:
 
 
 @lru_cache
-def prefetcher(stored: Format, cut: Cut) -> tuple[Compiled, Compiled]:
+def prefetcher(variant: PartVariant) -> tuple[Compiled, Compiled]:
     """Makes `lead_of(part, array, tile)`, and `fetch_ahead(lead, rows, row)`.
 
     The second starts fetching the row that will be read some way after `row`, in a later span too.
     """
-    width, lanes = cut.length, cut.lanes
-    rows_ahead = max(1, _AHEAD_BYTES // (width * ITEMSIZE[stored.dtype]))
+    _, width, lanes, _ = variant.cut
+    # A bundle is summed at once, so the whole of the next one must have arrived by then.
+    rows_ahead = bundle_of(variant) if variant.weight else 0
+    rows_ahead += max(1, AHEAD_BYTES // (width * ITEMSIZE[variant.data.dtype]))
 
     @njit
     def lead_of(part: HeadPart, array: Array, tile: Tile) -> tuple[int, int, int]:

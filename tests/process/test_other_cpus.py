@@ -3,6 +3,7 @@
 import platform
 import subprocess
 
+import numpy as np
 import pytest
 from llvmlite import binding as llvm
 
@@ -13,6 +14,7 @@ AVX2 = ("avx", "avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 LESSER_CPUS = {"skylake-avx512": AVX512, "haswell": AVX2, "x86-64": ("sse2",)}
 CPUS = {"znver4": (*AVX512, "avx512bf16"), "haswell": AVX2}
+ARM_ISB, ARM_BFCVTN, ARM_REGISTER_BITS = 0xD5033FDF, 0x0EA16800, 0x3FF
 
 
 def compiling_for(name, features):
@@ -43,3 +45,11 @@ def test_kernels_keep_their_streaming_stores_and_convert_with_no_library(name, f
         assert "vmovnt" in listing, file.name
         needed = subprocess.check_output(["nm", "-uj", file], text=True).split()
         assert set(needed) <= {"malloc", "free"}, file.name
+
+
+@pytest.mark.parametrize(("name", "has_bfcvtn"), [("neoverse-v1", True), ("cortex-a72", False)])
+def test_arm_kernels_pause_and_use_bfcvtn_where_it_exists(name, has_bfcvtn, tmp_path):
+    run(scenarios.write_arm_object_file, str(tmp_path / "row.o"), **compiling_for(name, ()))
+    words = np.fromfile(tmp_path / "row.o", "<u4")
+    assert ARM_ISB in words
+    assert (ARM_BFCVTN in words & ~np.uint32(ARM_REGISTER_BITS)) == has_bfcvtn

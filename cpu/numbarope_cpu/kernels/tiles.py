@@ -123,9 +123,10 @@ def prefetcher(variant: PartVariant) -> tuple[Compiled, Compiled]:
     The second starts fetching the row that will be read some way after `row`, in a later span too.
     """
     _, width, lanes, _ = variant.cut
-    # A bundle is summed at once, so the whole of the next one must have arrived by then.
-    rows_ahead = bundle_of(variant) if variant.weight else 0
-    rows_ahead += max(1, AHEAD_BYTES // (width * ITEMSIZE[variant.data.dtype]))
+    rows_ahead = max(1, AHEAD_BYTES // (width * ITEMSIZE[variant.data.dtype]))
+    if variant.weight:
+        # A bundle is summed at once, so the whole of the next one must have arrived by then.
+        rows_ahead = bundle_of(variant) + max(1, rows_ahead // 4)
 
     @njit
     def lead_of(part: HeadPart, array: Array, tile: Tile) -> tuple[int, int, int]:

@@ -116,7 +116,9 @@ def poll(typing: Any, address: Any) -> Any:
         _on_x86(builder, "llvm.x86.sse2.pause")
         if is_arm(context):
             # Most cores ignore `yield`. An instruction barrier holds them about as long as `pause`.
-            builder.asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], side_effect=True)
+            kind, whole_system = ir.FunctionType(ir.VoidType(), [I32]), I32(15)
+            barrier = cgutils.get_or_insert_function(builder.module, kind, "llvm.aarch64.isb")
+            builder.call(barrier, [whole_system])
         return builder.load_atomic(builder.inttoptr(args[0], I64.as_pointer()), "acquire", 8)
 
     return types.int64(types.int64), emit

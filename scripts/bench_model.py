@@ -1,8 +1,8 @@
 """Time transformers models with and without `numbarope.torch.patch`, for prefill and decode.
 
 By default it times SmolLM2, and a narrow Qwen3 with random weights, in which the cost of a call
-shows most. A model is patched and unpatched by turns, and the order swaps each round, so that drift
-and the place of the weights in memory count the same on both sides.
+shows most. Each round runs a model patched and plain, and their order swaps each time, so that
+drift and the place of the weights in memory count the same on both sides.
 """
 
 import argparse

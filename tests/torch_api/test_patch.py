@@ -135,12 +135,12 @@ def test_undo_does_not_tear_off_a_later_wrapper():
 def test_copy_is_patched_and_independent(duplicate):
     model = tiny("qwen3")
     handle = patch(model)
-    twin = duplicate(model)
+    copied = duplicate(model)
     handle.undo()
     for weight in model.parameters():
         weight.data.zero_()
-    assert count_ops(twin) == FUSED_QWEN3
-    assert_close(twin(tokens()).logits, tiny("qwen3")(tokens()).logits)
+    assert count_ops(copied) == FUSED_QWEN3
+    assert_close(copied(tokens()).logits, tiny("qwen3")(tokens()).logits)
 
 
 def test_del_frees_a_patched_model_at_once():

@@ -13,6 +13,10 @@ setup:
 test *args:
     {{bin}}/pytest -n auto {{args}}
 
+# Run the tests that take under a minute once their kernels are cached
+test-quick *args:
+    {{bin}}/pytest -n auto tests/ops tests/entry tests/docs/test_layers.py -k "not emulated and not large and not random" {{args}}
+
 # Run the property tests for much longer, with new random inputs
 fuzz *args:
     {{bin}}/pytest -n auto tests/fuzz --hypothesis-profile=fuzz {{args}}

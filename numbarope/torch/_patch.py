@@ -24,9 +24,9 @@ class _Finding(NamedTuple):
 class Patch:
     """What `patch` changed, and what it left alone and why. Print it for a summary."""
 
-    def __init__(self, model_name: str, findings: list[_Finding]) -> None:
+    def __init__(self, model_name: str, sites: list[_Finding]) -> None:
         self._model_name = model_name
-        self._sites = findings
+        self._sites = sites
 
     def undo(self) -> None:
         """Give the model its own code back. A second call does nothing."""

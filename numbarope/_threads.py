@@ -4,7 +4,7 @@ from numbarope import _scalars
 
 
 def set_num_threads(count: int) -> None:
-    """Cap the CPU threads of each later call, in the whole process. No other library's change."""
+    """Cap the CPU threads of each later call, in the whole process, for numbarope only."""
     from numbarope_cpu import threads
 
     count = _scalars.integer("count", count)

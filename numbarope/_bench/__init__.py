@@ -1,1 +1,1 @@
-"""What `numbarope bench` measures, and what `numbarope info` finds. Rendering is not done here."""
+"""What `numbarope bench` measures. Rendering is not done here."""

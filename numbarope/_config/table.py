@@ -3,7 +3,7 @@
 pairs   half: channel i with i + dim/2; next: 2i with 2i + 1; none: the model does not rotate
 base    absent where `traits` gives one for each layer type
 share   the default partial_rotary_factor, for a family that reads it
-norm    RMSNorm that rounds once, or twice (before the weight too), or has a gain of 1 + w;
+norm    RMSNorm that rounds once, or twice (before the weight too), or multiplies by 1 + w;
         or LayerNorm
 qk      the QK-norm: over each head, over all heads, after RoPE, or a LayerNorm
 -       no default

@@ -1,4 +1,4 @@
-"""Made the files in `saved/`, with numbarope 0.1.0 (commit 809428a) on the path.
+"""Made the files in `saved/`, with numbarope 0.1.0 on the path.
 
 They stand for what users have on their disks, so never make them again with later code.
 Each holds an object, its inputs, and the results that the release gave.

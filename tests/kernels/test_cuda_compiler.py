@@ -35,7 +35,7 @@ def run_python(code, **environment):
 
 
 def test_compiles_without_row_stack_and_loads_again_without_numba(tmp_path):
-    cache = dict(NUMBAROPE_CACHE_DIR=str(tmp_path))
+    cache = dict(NUMBAROPE_CACHE_DIR=str(tmp_path), NUMBAROPE_COMPILED_ENTRY="0")
     cold = run_python(WITHOUT_ROW_STACK.format(COMPILE), **cache).split()
     warm = run_python(COMPILE, **cache).split()
     assert (cold[1], warm[1]) == ("True", "False")

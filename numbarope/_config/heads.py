@@ -5,8 +5,7 @@ from typing import NamedTuple
 from numbarope._config.entries import ConfigError, Entry, Sources
 from numbarope._config.family import Layer
 from numbarope._config.spellings import HEAD_DIM, HEADS, HIDDEN, SHARE
-
-MAX_HEAD_DIM = 4096
+from numbarope._rotary_form import MAX_HEAD_DIM
 
 
 class Head(NamedTuple):

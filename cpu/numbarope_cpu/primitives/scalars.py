@@ -35,33 +35,6 @@ read_int64 = reader_of(int)
 
 
 @intrinsic
-def write(typing: Any, address: Any, record: Any) -> Any:
-    """Store what `reader_of` would read."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()))
-
-    return types.none(types.int64, record), emit
-
-
-def stack_of(size: int) -> Compiled:
-    """Makes a function that gives the address of `size` bytes in its caller's frame."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I64, size // 8)), I64)
-
-    return intrinsic(lambda typing: (types.int64(), emit))
-
-
-@intrinsic
-def call_kernel(typing: Any, kernel: Any, call: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.call(builder.inttoptr(args[0], ir.FunctionType(I64, [I64]).as_pointer()), args[1:])
-
-    return types.none(types.int64, types.int64), emit
-
-
-@intrinsic
 def read_uint32(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.zext(builder.load(builder.inttoptr(args[0], I32.as_pointer())), I64)

@@ -1,7 +1,8 @@
 """The shapes and dtypes of a general call's results, for a compiler that has no data yet."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from numbarope._arrays import kind_of
 from numbarope._calls import CALLS
@@ -30,7 +31,10 @@ def result_shapes(options: tuple[Any, ...], inputs: Sequence[Any]) -> dict[str, 
             chosen = rows.RowOptions(*options)
             shapes[results[0]] = shape, rows.quantized_dtype(chosen.dtype)
             if given["scale"] is None:
-                groups = shape[-1] // rows.checked_group_size(chosen.group_size, shape[-1])
+                size = chosen.group_size
+                # A symbolic one chooses the kernel, so the graph is made to depend on its value.
+                size = operator.index(size) if isinstance(size, SupportsIndex) else size
+                groups = shape[-1] // rows.checked_group_size(size, shape[-1])
                 shapes[results[1]] = (*shape[:-1], groups), "float32"
         return shapes
     if call.planner is heads.forward:

@@ -1,5 +1,6 @@
 """Loading the builtin, and trying a note out before it is used."""
 
+import contextlib
 import ctypes
 import importlib
 import sys
@@ -91,11 +92,11 @@ class Builtin:
         try:
             tags = list(map(self._tag_of, arguments))
             makers = [recipe.kind.maker(each.operand.dtype, recipe.device) for each in recipe.fresh]
-            rehearsal = Rehearsal(recipe.launch, handed, makers)
-            trial = Writer(recipe).note(tags, rehearsal.makers, rehearsal.launch, False)
-            repeat = self.reading({recipe.options: (trial,)})
-            if repeat(recipe.options, tuple(arguments), recipe.stand_in) and rehearsal.agrees:
-                return Writer(recipe).note(tags, makers, recipe.launch, True)
+            with contextlib.closing(Rehearsal(recipe.launch, handed, makers)) as rehearsal:
+                trial = Writer(recipe).note(tags, rehearsal.makers, rehearsal.launch, False)
+                repeat = self.reading({recipe.options: (trial,)})
+                if repeat(recipe.options, tuple(arguments), recipe.stand_in) and rehearsal.agrees:
+                    return Writer(recipe).note(tags, makers, recipe.launch, True)
         except Exception:  # The Python path makes this call, and can make later ones.
             return None
         return None

@@ -37,6 +37,10 @@ class Rehearsal:
         shapes = [tuple(result.shape) for result in self._handed.fresh]
         return self._seen == [*shapes, self._handed[:3]]
 
+    def close(self) -> None:
+        """Its callbacks refer to it, so the results would otherwise stay until a collection."""
+        vars(self).clear()
+
     def _maker(self, maker: Maker, result: Any) -> Maker:
         def make(shape: tuple[int, ...], *_: object) -> Any:
             self._seen.append(shape)

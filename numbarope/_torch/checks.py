@@ -20,7 +20,7 @@ def call(options: tuple[Any, ...], arguments: tuple[Any, ...], stream: Any) -> S
     known = CALLS[options[0]].inputs
     inputs, outs = arguments[: len(known)], arguments[len(known) :]
     if needs_gradient:
-        _check_differentiable(options[0], inputs, outs)
+        check_differentiable(options[0], inputs, outs)
         return apply(options, inputs)
     # In a graph, `out` is a copy into the caller's tensor, which every compiler understands.
     pairs = list(zip(apply(options, inputs), outs, strict=True))
@@ -53,7 +53,7 @@ def _check_visible(stream: Any) -> None:
         )
 
 
-def _check_differentiable(op: str, inputs: Sequence[Any], outs: Sequence[Any]) -> None:
+def check_differentiable(op: str, inputs: Sequence[Any], outs: Sequence[Any]) -> None:
     if op.endswith("_quant"):
         raise ValueError(
             "An argument requires grad, but a quantised result has no gradient. "

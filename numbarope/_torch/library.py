@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from numbarope._backward import run_to_the_end
-from numbarope._calls import CALLS
+from numbarope._calls import CACHES, CALLS
 from numbarope._shapes import result_shapes
 from numbarope._torch import gradients
-from numbarope._torch.spelling import CACHES, SCHEMA, read
+from numbarope._torch.checks import check_differentiable
+from numbarope._torch.spelling import SCHEMA, read
 
 
 def _run(*arguments: Any) -> list[Tensor]:
@@ -35,6 +36,8 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     options, arguments = read(*inputs)
+    # A program that was exported without gradients may be run with them.
+    check_differentiable(options[0], arguments, ())
     needs = [isinstance(each, Tensor) and each.requires_grad for each in arguments]
     gradients.save(ctx, options, arguments, output, needs)
     ctx.needs, ctx.holds_tensor = needs, [isinstance(each, Tensor) for each in arguments]

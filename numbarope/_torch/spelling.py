@@ -6,6 +6,7 @@ It holds frequencies by value, so that an exported graph means the same in any p
 """
 
 import ast
+import enum
 import functools
 import numbers
 from collections.abc import Sequence
@@ -15,12 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numbarope._calls import CALLS
+from numbarope._calls import CACHES, CALLS
 from numbarope._scalars import describe
 
 SCHEMA = "Tensor[] tensors, str call, SymInt[] ints, float[] floats"
-CACHES = ("k_cache", "v_cache")
-"""These are written, so they are arguments of their own."""
+"""Caches are written, so they follow as arguments of their own."""
 
 
 def record(options: tuple[Any, ...], inputs: Sequence[Any]) -> list[Tensor]:
@@ -66,8 +66,10 @@ _parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 def _spell(value: Any, lists: dict[str, list[Any]]) -> str:
     if isinstance(value, tuple):
         return "(" + "".join([_spell(each, lists) + "," for each in value]) + ")"
-    if value is None or isinstance(value, (bool, str)):
+    if value is None or isinstance(value, bool):
         return repr(value)
+    if isinstance(value, str):  # The repr of a subclass, such as a StrEnum, is no literal.
+        return repr(str(value.value if isinstance(value, enum.Enum) else value))
     if isinstance(value, Tensor):
         kind = "tensor"
     elif isinstance(value, (int, torch.SymInt)):

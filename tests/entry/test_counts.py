@@ -82,5 +82,6 @@ def test_new_counts_leave_no_garbage(path):
         nr.rms_norm(x, WEIGHT, out=x)
         gc.disable(), stack.callback(gc.enable)
         tracemalloc.start(), stack.callback(tracemalloc.stop)
-        settled = held_after(range(2100, 2700))
+        # Python's own free lists hold up to 2000 tuples of each size, and take that long to fill.
+        settled = held_after(range(300, 2700))
         assert held_after(range(2700, 4000)) - settled < 100_000

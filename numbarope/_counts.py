@@ -12,7 +12,6 @@ without splitting the plan it uses `where`, `least` and `most`, and joins tests 
 
 import enum
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,7 +36,6 @@ class Op(enum.IntEnum):
     MIN = enum.auto()
     MAX = enum.auto()
     BIT_LENGTH = enum.auto()
-    ISQRT = enum.auto()
     REQUIRE = enum.auto()
     """The plan does not serve a call in which the operands differ."""
     LOWEST_ENTRY = enum.auto()
@@ -50,7 +48,6 @@ ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
     Op.MIN: min,
     Op.MAX: max,
     Op.BIT_LENGTH: lambda value, _: value.bit_length(),
-    Op.ISQRT: lambda value, _: math.isqrt(value),
 }
 _COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE)
 _COMMUTATIVE = (Op.ADD, Op.MUL, Op.AND, Op.OR, Op.EQ, Op.NE, Op.MIN, Op.MAX)
@@ -176,11 +173,6 @@ def least(*counts: int) -> int:
 
 def most(*counts: int) -> int:
     found: int = functools.reduce(functools.partial(_apply, Op.MAX), counts)
-    return found
-
-
-def isqrt(count: int) -> int:
-    found: int = _apply(Op.ISQRT, count, 0)
     return found
 
 

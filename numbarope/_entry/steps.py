@@ -12,7 +12,7 @@ from numbarope_cpu.primitives.jit import njit
 ADD, SUB, MUL, FLOORDIV, MOD, LSHIFT, RSHIFT, AND, OR, EQ, NE, LT, LE, MIN, MAX, *_REST = map(
     int, Op
 )
-BIT_LENGTH, ISQRT, REQUIRE, LOWEST_ENTRY, HIGHEST_ENTRY = _REST
+BIT_LENGTH, REQUIRE, LOWEST_ENTRY, HIGHEST_ENTRY = _REST
 _INT32, _INT64 = INDICES.index("int32"), INDICES.index("int64")
 
 
@@ -68,20 +68,9 @@ def _step(op: int, first: int, b: int) -> Any:
         result, failed = a >> (b & 63), b >> 6 != 0
     elif op == BIT_LENGTH:
         result, failed = cpython.bit_length(a), a < 0
-    elif op == ISQRT:
-        result, failed = _isqrt(a), a >> 62 != 0
     else:
         result = _extreme(first, b, op == HIGHEST_ENTRY)
     return result, failed
-
-
-@njit
-def _isqrt(value: int) -> int:
-    root, bit = 0, 1 << (cpython.bit_length(value) >> 1)
-    while bit:
-        root += bit if (root + bit) * (root + bit) <= value else 0
-        bit >>= 1
-    return root
 
 
 @njit

@@ -85,7 +85,7 @@ class Team(NamedTuple):
     per_block: int
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """Channels that a team covers with one vector each, in the order of its members."""
 
     start: int
@@ -127,10 +127,10 @@ class RowJob(NamedTuple):
     rows: int
     inner_axes: tuple[Divisor, ...]
     """The sizes of all row axes but the first."""
-    spans: tuple[Span, ...]
+    intervals: tuple[Interval, ...]
     """What the team holds at once: all of the row, or a looping kernel's first stretch of it."""
     stretch: int
-    """Channels in those spans."""
+    """Channels in those intervals."""
     stretches: int
     norm: Norm
     source: Strided
@@ -160,10 +160,10 @@ class Channels(NamedTuple):
     """How a head is dealt to a team. Its first members rotate, and the others pass channels on."""
 
     rotating_members: int
-    rotating: tuple[Span, Span]
-    front: Span
+    rotating: tuple[Interval, Interval]
+    front: Interval
     """The channels before those that rotate."""
-    back: Span
+    back: Interval
 
 
 class Positions(NamedTuple):
@@ -182,7 +182,7 @@ class Sections(NamedTuple):
 
 class Angles(NamedTuple):
     interleaved: int
-    pairs: tuple[Span, ...]
+    pairs: tuple[Interval, ...]
     """The pairs in `Channels.rotating`."""
     turns: Line
     cos: Strided
@@ -200,10 +200,10 @@ class Pages(NamedTuple):
 
 
 class HeadPart(NamedTuple):
-    """One tensor. Each token has a *crew* of 2ⁿ teams, which deal its heads among them."""
+    """One tensor. Each token has 2ⁿ teams, which deal its heads among them."""
 
     blocks: int
-    crew_bits: int
+    per_token_bits: int
     heads: int
     channels: Channels
     normalized: int

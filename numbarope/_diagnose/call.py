@@ -29,8 +29,8 @@ def write_call(
         if number == len(steps) and dump.out_layout != dump.layout:
             place.append(f'out_layout="{dump.out_layout}"')
         if number == 1 and norm is not None and _is_plain(norm, shape, weight) and not rope.inverse:
-            gain = "None" if norm.weight is None else "weight"
-            arguments = [f"x{added}", gain, rotary, *place, *_options(norm)]
+            named = "None" if norm.weight is None else "weight"
+            arguments = [f"x{added}", named, rotary, *place, *_options(norm)]
             source = f"nr.rms_norm_rope({', '.join(arguments)})"
         else:
             arguments = [source, rotary, *place] + ["inverse=True"] * bool(rope.inverse)

@@ -1,4 +1,4 @@
-"""Rope a measurement into the number that someone typed."""
+"""Round a measurement to the number that someone typed."""
 
 
 def roundest(value: float, margin: float) -> float:

@@ -13,11 +13,11 @@ from numbarope_cuda.jobs import (
     Divisor,
     Fixed,
     Format,
+    Interval,
     Line,
     Norm,
     Scale,
     Small,
-    Span,
     Strided,
     Team,
 )
@@ -43,8 +43,8 @@ def fixed(value: float) -> Any:
     return Fixed(value if isinstance(value, float) else Small(value))
 
 
-def span(start: int, stop: int) -> Span:
-    return Span(fixed(start), fixed(stop))
+def interval(start: int, stop: int) -> Interval:
+    return Interval(fixed(start), fixed(stop))
 
 
 def divisor(size: int) -> Divisor:

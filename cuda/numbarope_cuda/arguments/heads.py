@@ -12,8 +12,8 @@ from numbarope_cuda.arguments.common import (
     all_aligned,
     divisor,
     fixed,
+    interval,
     scale,
-    span,
 )
 from numbarope_cuda.device import Shape
 from numbarope_cuda.jobs import (
@@ -23,10 +23,10 @@ from numbarope_cuda.jobs import (
     HeadJob,
     HeadPart,
     Indices,
+    Interval,
     Pages,
     Positions,
     Sections,
-    Span,
     Strided,
     Tokens,
 )
@@ -60,14 +60,14 @@ def head_call(
     def head_part(part: Part, deal: _Deal) -> HeadPart:
         *_, heads, width = part.source.shape
         upstream, partials, _ = part.gradient or (None, None, None)
-        crew_bits = shapes.crew_bits(heads, per_team_bits)
+        per_token_bits = shapes.teams_per_token_bits(heads, per_team_bits)
         norm = layout.norm(plan.norm, part.weight is not None, width, deal.team, block)
         teams = shapes.teams_in(block, deal.team)
         source, target = layout.strided(part.source, 3), layout.strided(part.target, 3)
         sums = layout.strided(partials, 1, arithmetic_of(layout.dtype))
         return HeadPart(
-            blocks=partials.shape[0] if partials else divide_up(tokens << crew_bits, teams),
-            crew_bits=crew_bits,
+            blocks=partials.shape[0] if partials else divide_up(tokens << per_token_bits, teams),
+            per_token_bits=per_token_bits,
             heads=heads,
             channels=deal.channels,
             normalized=fixed(part.norm),
@@ -126,9 +126,9 @@ def _deal(part: Part, rotation: Rotation | None, layout: Layout) -> _Deal:
     passing = divide_up(divide_up(start, lanes) + divide_up(width - stop, lanes), 2)
     channels = Channels(
         rotating_members=fixed(rotating),
-        rotating=(span(start, middle), span(middle, stop)),
-        front=span(0, start),
-        back=span(stop, width),
+        rotating=(interval(start, middle), interval(middle, stop)),
+        front=interval(0, start),
+        back=interval(stop, width),
     )
     channels = layout.if_aligned(channels)
     if not rotating:  # Then the part needs no code for angles.
@@ -142,12 +142,12 @@ def _angles(given: Rotation | None, data: Layout) -> Angles:
     sections, offsets = rotation.sections, rotation.offsets
     offsets = offsets and offsets._replace(strides=(ZERO, *offsets.strides, ZERO))
     indices = data.if_aligned((_indices(rotation.positions), _indices(offsets)))
-    pairs: tuple[Span, ...]
+    pairs: tuple[Interval, ...]
     if rotation.interleaved:  # Each of a thread's two vectors holds half as many whole pairs.
         middle, lanes = _middle(rotation, data.lanes) // 2, data.lanes // 2
-        pairs = (span(0, middle), span(middle, rotation.pairs))
+        pairs = (interval(0, middle), interval(middle, rotation.pairs))
     else:
-        pairs, lanes = (span(0, rotation.pairs),), data.lanes
+        pairs, lanes = (interval(0, rotation.pairs),), data.lanes
     aligned = data.aligned and all_aligned((rotation.turns, rotation.cos, rotation.sin), lanes)
     layout = replace(data, lanes=lanes, aligned=aligned)
     cos, sin = layout.strided(rotation.cos, 3), layout.strided(rotation.sin, 3)

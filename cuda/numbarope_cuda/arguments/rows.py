@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from numbarope._plan import LARGEST, Gradient, Quantization, RowPlan, arithmetic_of
 from numbarope_cuda import shapes
-from numbarope_cuda.arguments.common import BY_ONE, Layout, all_aligned, divisor, fixed, scale, span
+from numbarope_cuda.arguments.common import (
+    BY_ONE,
+    Layout,
+    all_aligned,
+    divisor,
+    fixed,
+    interval,
+    scale,
+)
 from numbarope_cuda.device import Shape
 from numbarope_cuda.jobs import Measure, RowGradients, RowJob
 from numbarope_cuda.variants import Variant
@@ -28,11 +36,11 @@ def row_call(plan: RowPlan, capability: tuple[int, int]) -> tuple[Variant, Shape
     team = max(shape.team, group_members)
     block, covered = shapes.block_of(team, backward=backward), team * layout.lanes
     stop = _NO_STOP if shape.stretches * shape.vectors * covered == width else width
-    spans = tuple(span(number * covered, stop) for number in range(shape.vectors))
+    intervals = tuple(interval(number * covered, stop) for number in range(shape.vectors))
     job = RowJob(
         rows=rows,
         inner_axes=tuple(map(divisor, axes[1:])),
-        spans=layout.if_aligned(spans),
+        intervals=layout.if_aligned(intervals),
         stretch=layout.if_aligned(fixed(shape.vectors * covered)),
         stretches=layout.if_aligned(fixed(shape.stretches)),
         norm=layout.norm(plan.norm, plan.weight is not None, width, team, block),

@@ -1,4 +1,4 @@
-"""Turns a statement's operands into functions that read and write the threads' registers."""
+"""A statement's operands, as functions that read and write the threads' registers."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Turns a statement other than a branch into a function that runs it for the active threads."""
+"""A statement other than a branch, as a function that runs it for the active threads."""
 
 import math
 import re

@@ -53,18 +53,18 @@ def head_vectors(channels: Channels, norm: Norm) -> Vectors:
 
 
 @device_function
-def token_and_head(team: int, crew_bits: int, tokens: Tokens) -> tuple[Token, int]:
-    """Of the part's team with this number. Its other heads follow, a crew apart."""
-    token, head = team >> crew_bits, unsigned(team & ((1 << crew_bits) - 1))
+def token_and_head(team: int, per_token_bits: int, tokens: Tokens) -> tuple[Token, int]:
+    """Of the part's team with this number. With n teams a token, it takes every nth head."""
+    token, head = team >> per_token_bits, unsigned(team & ((1 << per_token_bits) - 1))
     batch, number = unravel(token, (tokens.in_sequence,)) if tokens.batched else (0, token)
     return Token(batch, number, token < tokens.total), head
 
 
 @device_function
 def forward(part: HeadPart, block: int, tokens: Tokens, angles: Angles, pages: Pages) -> None:
-    norm, crew = part.norm, unsigned(1 << part.crew_bits)
+    norm, per_token = part.norm, unsigned(1 << part.per_token_bits)
     team = block * norm.team.per_block + team_number(norm.team)
-    (batch, number, active), head = token_and_head(team, part.crew_bits, tokens)
+    (batch, number, active), head = token_and_head(team, part.per_token_bits, tokens)
     if not active or head >= part.heads:
         return
     token, member = Token(batch, number, True), member_number(norm.team)
@@ -95,7 +95,7 @@ def forward(part: HeadPart, block: int, tokens: Tokens, angles: Angles, pages: P
     while True:
         values = widen(stored)
         if part.normalized:
-            inv_rms = inverse_rms(sum_of_squares(values), norm, head >> part.crew_bits)
+            inv_rms = inverse_rms(sum_of_squares(values), norm, head >> part.per_token_bits)
             values = normalize(values, inv_rms, gain, norm)
         if rotating:
             values = rotate(values, cos, sin, angles.interleaved)
@@ -106,11 +106,11 @@ def forward(part: HeadPart, block: int, tokens: Tokens, angles: Angles, pages: P
         else:
             write(target, vectors, stored)
 
-        head += crew
+        head += per_token
         if head >= part.heads:
             return
-        source = moved(source, crew * part.source.strides[2], True)
-        target = moved(target, crew * part.target.strides[2], True)
+        source = moved(source, per_token * part.source.strides[2], True)
+        target = moved(target, per_token * part.target.strides[2], True)
         stored, scale = load(source, vectors), load_scale(part.scale, head)
 
 

@@ -35,22 +35,23 @@ def load_head(part: HeadPart, token: Token, head: int, vectors: Vectors) -> tupl
 
 @device_function
 def backward(part: HeadPart, share: int, tokens: Tokens, angles: Angles) -> None:
-    norm, crew, member = part.norm, 1 << part.crew_bits, member_number(part.norm.team)
+    norm, per_token, member = part.norm, 1 << part.per_token_bits, member_number(part.norm.team)
     vectors = head_vectors(part.channels, norm)
     rotating = member < part.channels.rotating_members
     gain = load_gain(part.weight, vectors, norm)
     partial = filled(part.weight, vectors, 0)
 
     first_team = share * norm.team.per_block
-    while first_team < tokens.total * crew:
-        token, head = token_and_head(first_team + team_number(norm.team), part.crew_bits, tokens)
+    while first_team < tokens.total * per_token:
+        team = first_team + team_number(norm.team)
+        token, head = token_and_head(team, part.per_token_bits, tokens)
         following = load_head(part, token, head, vectors)
         if rotating:
             cos, sin = angles_of(angles, start_angles(angles, token, member), token, member)
 
-        for _ in range((part.heads + crew - 1) >> part.crew_bits):
+        for _ in range((part.heads + per_token - 1) >> part.per_token_bits):
             values, upstream = widen(following[0]), widen(following[1])
-            following = load_head(part, token, head + crew, vectors)
+            following = load_head(part, token, head + per_token, vectors)
             if rotating:
                 upstream = rotate(upstream, cos, sin, angles.interleaved)
             inv_rms = inverse_rms(sum_of_squares(values), norm, 0)
@@ -62,7 +63,7 @@ def backward(part: HeadPart, share: int, tokens: Tokens, angles: Angles) -> None
 
             target = locate(part.target, (token.batch, token.number, head), active)
             write(target, vectors, input_gradient(normalized, gained, overlap, inv_rms))
-            head += crew
+            head += per_token
         first_team += part.blocks * norm.team.per_block
 
     if part.partials.first.present:

@@ -36,7 +36,7 @@ from numbarope_cuda.primitives.values import Values
 def stretch_vectors(job: RowJob, stretch: int) -> Vectors:
     """This thread's channels in one stretch. A row that is held has only stretch 0."""
     skipped = member_number(job.norm.team) * vector_length(job.norm.data)
-    vectors: Vectors = vectors_in(job.spans, stretch * job.stretch + skipped)
+    vectors: Vectors = vectors_in(job.intervals, stretch * job.stretch + skipped)
     return vectors
 
 

@@ -45,19 +45,19 @@ def distance_to(typing: Any, index: Any, strides: Any) -> Any:
 
 
 @primitive
-def vectors_in(typing: Any, spans: Any, skipped: Any) -> Any:
-    """In each `Span`, the vector that starts after `skipped` channels."""
+def vectors_in(typing: Any, intervals: Any, skipped: Any) -> Any:
+    """In each `Interval`, the vector that starts after `skipped` channels."""
     vector = types.UniTuple(types.int32, 2)
-    result = types.UniTuple(vector, len(spans))
+    result = types.UniTuple(vector, len(intervals))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
         vectors = []
-        for span in cgutils.unpack_tuple(builder, operands[0]):
+        for interval in cgutils.unpack_tuple(builder, operands[0]):
             start, stop = (
-                builder.trunc(edge, INT32) for edge in cgutils.unpack_tuple(builder, span)
+                builder.trunc(edge, INT32) for edge in cgutils.unpack_tuple(builder, interval)
             )
             first = builder.add(start, operands[1])
             vectors.append(context.make_tuple(builder, vector, [first, builder.sub(stop, first)]))
         return context.make_tuple(builder, result, vectors)
 
-    return result(spans, types.int32), emit
+    return result(intervals, types.int32), emit

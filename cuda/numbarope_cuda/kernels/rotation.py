@@ -63,7 +63,7 @@ def lanes_on_axis(sections: Sections, axis: int, pairs: Vectors, length: int) ->
         before_edge = (1 << min(max(edge - first, 0), length)) - 1
         if sections.cycled:
             lead = np.uint32(axis - first + first * axes) % np.uint32(axes)  # Never negative.
-            taken = before_edge & (comb << np.int64(lead))
+            taken: int = before_edge & (comb << np.int64(lead))  # type: ignore[assignment]
         else:
             taken = before_edge ^ ((1 << length) - 1)
         mask |= taken << (number * length)

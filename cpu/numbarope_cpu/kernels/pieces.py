@@ -131,11 +131,12 @@ def transform_of(variant: PartVariant) -> Compiled:
     ) -> None:
         if before:
             pass_before(leading(source), leading(target), row, factors)
-        # Each call is compiled for its constant. A test inside the loop would cost a tenth.
-        if norm and rarely(not folded):
-            rotate_pairs(paired(source), paired(target), row, matrix, factors, False)
-        else:
-            rotate_pairs(paired(source), paired(target), row, matrix, factors, True)
+        if pairs:  # Without any, as for V, `matrix` may have another part's lanes.
+            # Each call is compiled for its constant. A test inside the loop would cost a tenth.
+            if norm and rarely(not folded):
+                rotate_pairs(paired(source), paired(target), row, matrix, factors, False)
+            else:
+                rotate_pairs(paired(source), paired(target), row, matrix, factors, True)
         if after:
             pass_after(trailing(source), trailing(target), row, factors)
 

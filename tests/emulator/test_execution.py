@@ -183,7 +183,7 @@ def test_uploaded_constants_are_aligned_and_readable():
     [
         "atom.global.add.u32 %r0, [%rd0], 1",
         "add.sat.s32 %r0, %r0, %r0",
-        "fma.rz.f32 %r0, %r0, %r0, %r0",
+        "tanh.approx.f32 %r0, %r0",
         "cvt.rn.relu.f16.f32 %h0, %r0",
         "ld.acquire.gpu.u32 %r0, [%rd0]",
         "bar.sync 0, 64",

@@ -45,7 +45,7 @@ def problem() -> str | None:
         with build_lock:
             try:
                 if os.environ.get(VARIABLE, "").strip().lower() in ("0", "off", "false", "no"):
-                    raise RuntimeError(f"{VARIABLE} turns it off")
+                    raise RuntimeError(f"{VARIABLE} switches it off")
                 from numbarope._entry.builtin import Builtin
 
                 _builtin = _builtin or Builtin()

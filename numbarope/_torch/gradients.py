@@ -134,8 +134,8 @@ def _fused(options: Options, saved: Named, upstreams: list[Any], wanted: set[str
             found[name], _, found[WEIGHTS[name]] = norm_backward(as_rows, *inputs)
     elif parts := _used_parts(options, upstreams, wanted):
         weights, spare = [WEIGHTS[name] for name in parts], [None] * (2 - len(parts))
-        xs, gains = ([*[saved[name] for name in each], *spare] for each in (parts, weights))
-        inputs = (*xs, *gains, *parts.values(), *spare, *norm, *[saved[name] for name in PLACE])
+        xs, ws = ([*[saved[name] for name in each], *spare] for each in (parts, weights))
+        inputs = (*xs, *ws, *parts.values(), *spare, *norm, *[saved[name] for name in PLACE])
         results = _run_backward(("heads_backward", options, not wanted.isdisjoint(weights)), inputs)
         found |= zip(parts, results[:2], strict=False)
         found |= zip(weights, results[2:], strict=False)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbarope as nr
-from support.every_op import NORM_OPS, OPS, TURNING_OPS, through
+from support.every_op import NORM_OPS, OPS, ROTATING_OPS, through
 from support.refusals import (
     ROTARY,
     TABLE,
@@ -155,7 +155,7 @@ def test_a_width_past_the_limits_is_refused(backend, shape):
         nr.add_rms_norm(x, x)
 
 
-@pytest.mark.parametrize("op", [*TURNING_OPS, "transpose_heads"])
+@pytest.mark.parametrize("op", [*ROTATING_OPS, "transpose_heads"])
 @pytest.mark.parametrize("head_dim", [0, 1, 4097])
 def test_a_head_size_past_the_limits_is_refused(backend, op, head_dim):
     with pytest.raises(ValueError, match="head size, of 2 to 4096"):

@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import numbarope as nr
-from support.every_op import FUSED_OPS, NORM_OPS, ROPE_OPS, TURNING_OPS, as_heads, through
+from support.every_op import FUSED_OPS, NORM_OPS, ROPE_OPS, ROTATING_OPS, as_heads, through
 
 HALF = [-1.984111, 1.959901, 2.462378, 4.019800]
 INTERLEAVED = [-1.142640, 1.922076, 2.959851, 4.029800]
@@ -30,7 +30,7 @@ def rotary_from(source, dim, rows=4, **pairing):
     return nr.Rotary.from_tables(table.real, table.imag, dim=dim, **pairing)
 
 
-@pytest.mark.parametrize("op", TURNING_OPS)
+@pytest.mark.parametrize("op", ROTATING_OPS)
 @pytest.mark.parametrize(
     ("source", "interleaved"),
     [(source, False) for source in ("base", "inv_freq", "tables")]
@@ -43,14 +43,14 @@ def test_every_path_follows_the_pairing(ops, op, source, interleaved):
     assert_heads(result, np.array(INTERLEAVED if interleaved else HALF) / rms)
 
 
-def test_inverse_turns_back(ops):
+def test_inverse_rotates_back(ops):
     x, place = as_heads(HALF), dict(layout="shd", offset=1, inverse=True)
     for result in (ops.rope(x, nr.Rotary(4), **place), *ops.rope_qk(x, x, nr.Rotary(4), **place)):
         assert_heads(result, [1, 2, 3, 4], atol=2e-6)
 
 
 @pytest.mark.parametrize("op", FUSED_OPS)
-def test_the_tail_is_normalised_and_not_turned(ops, op):
+def test_the_tail_is_normalised_and_not_rotated(ops, op):
     result = through(op, as_heads(range(1, 9)), nr.Rotary(4), ops=ops, positions=[1], eps=0.0)
     expected = [-0.392912, 0.388118, 0.487623, 0.796039, 0.990148, 1.188177, 1.386207, 1.584236]
     assert_heads(result, expected)
@@ -64,7 +64,7 @@ def test_channels_on_both_sides_pass_through(ops, op, start):
     assert_heads(result, [5, 6, *HALF, 7, 8])
 
 
-@pytest.mark.parametrize("op", TURNING_OPS)
+@pytest.mark.parametrize("op", ROTATING_OPS)
 @pytest.mark.parametrize("source", ["base", "tables"])
 @pytest.mark.parametrize(
     ("cycle", "each_pair"), [(False, [1, 1, 1, 1, 2, 2, 3, 3]), (True, [1, 2, 3, 1, 2, 3, 1, 1])]
@@ -83,7 +83,7 @@ def test_squares_do_not_overflow_float16(ops, op):
     assert_heads(result, [1, -1])
 
 
-@pytest.mark.parametrize("op", TURNING_OPS)
+@pytest.mark.parametrize("op", ROTATING_OPS)
 def test_a_far_position_has_its_exact_angle(ops, op):
     x, expected = np.zeros((2, 128))
     x[1], expected[[1, 65]] = 1, (-0.978271, -0.207331)
@@ -117,7 +117,7 @@ def test_round_before_weight_rounds_the_normalised_value(ops, op, early, expecte
 def test_nan_and_infinity_spread_through_their_own_row_only(ops, op):
     x = as_heads([1, np.nan], [3, 4], [1, np.inf])
     result = through(op, x, nr.Rotary(2), ops=ops, positions=[0, 0, 0], eps=0)
-    # A turn mixes the NaN into its partner.
+    # A rotation mixes the NaN into its partner.
     last = [np.nan if op in FUSED_OPS else 0, np.nan]
     assert_heads(result, [np.nan, np.nan], [0.848528, 1.131371], last)
 
@@ -163,5 +163,5 @@ def test_a_position_is_the_offset_plus_its_entry(ops):
         (dict(positions=rows[0] + 2**40, offset=-(2**40)), [[4, 0, 9]]),
     ]:
         result = ops.rope(x, nr.Rotary(2), layout="bshd", **place)[:, :, 0]
-        turned = np.broadcast_to(np.exp(1j * np.array(expected)), (2, 3))
-        np.testing.assert_allclose(result[..., 0] + 1j * result[..., 1], turned, atol=1e-6)
+        rotated = np.broadcast_to(np.exp(1j * np.array(expected)), (2, 3))
+        np.testing.assert_allclose(result[..., 0] + 1j * result[..., 1], rotated, atol=1e-6)

@@ -32,7 +32,7 @@ def attributes_of(rotary):
     return tuple(getattr(rotary, name) for name in ATTRIBUTES)
 
 
-def turned(rotary, ops=nr):
+def rotated(rotary, ops=nr):
     return ops.rope(noise((3, 2, 8)), rotary, layout="shd", offset=2)
 
 
@@ -67,32 +67,32 @@ def test_it_keeps_its_own_frequencies_and_sections():
 def test_tables_are_read_where_they_live(backend):
     cos, sin = np.zeros((2, 8, 2), np.float32)
     rotary = Rotary.from_tables(cos, sin, dim=4, start=2)
-    assert not turned(rotary)[..., 2:6].any()
+    assert not rotated(rotary)[..., 2:6].any()
     cos[...] = 1
-    assert_same_bits(turned(rotary), noise((3, 2, 8)))
+    assert_same_bits(rotated(rotary), noise((3, 2, 8)))
 
 
 def test_a_real_table_of_pairs_is_read_as_complex():
     real, complex_table = np.stack([COS, SIN], axis=-1), COS + 1j * SIN
-    results = [turned(Rotary.from_complex(table), nr.reference) for table in (real, complex_table)]
+    results = [rotated(Rotary.from_complex(table), nr.reference) for table in (real, complex_table)]
     assert_same_bits(*results)
 
 
 @each_sample
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-def test_a_copy_turns_the_same_way(rotary, attributes, duplicate):
-    twin = duplicate(rotary)
-    assert attributes_of(twin) == attributes
-    assert_same_bits(turned(twin, nr.reference), turned(rotary, nr.reference))
+def test_a_copy_rotates_the_same_way(rotary, attributes, duplicate):
+    copied = duplicate(rotary)
+    assert attributes_of(copied) == attributes
+    assert_same_bits(rotated(copied, nr.reference), rotated(rotary, nr.reference))
 
 
 def test_it_pickles_after_use_and_outlives_the_original(backend):
     rotary = Rotary(4, start=2)
     before = pickle.dumps(rotary)
-    expected = turned(rotary)
+    expected = rotated(rotary)
     assert pickle.dumps(rotary) == before
     del rotary
-    assert_same_bits(turned(pickle.loads(before)), expected)
+    assert_same_bits(rotated(pickle.loads(before)), expected)
 
 
 def test_the_repr_is_short_and_shows_what_is_unusual():
@@ -123,7 +123,7 @@ def test_replace_changes_only_what_it_is_given():
     assert attributes_of(rotary) == (4, True, 2, (1, 1), 2.0, None)
     moved = Rotary.from_tables(COS, SIN, dim=4).replace(interleaved=True, start=2)
     expected = Rotary.from_tables(COS, SIN, dim=4, interleaved=True, start=2)
-    assert_same_bits(turned(moved, nr.reference), turned(expected, nr.reference))
+    assert_same_bits(rotated(moved, nr.reference), rotated(expected, nr.reference))
 
 
 def test_each_axis_of_an_axial_rotary_starts_its_frequencies_again():

@@ -62,8 +62,8 @@ class Rope:
         ] * self.inv_freq
         cos = (np.cos(angle) * self.scale).astype(work)
         sin = (np.sin(angle) * (-self.scale if self.inverse else self.scale)).astype(work)
-        turned = self.start + np.arange(self.dim)
-        first, second = (turned[::2], turned[1::2]) if self.interleaved else np.split(turned, 2)
+        rotated = self.start + np.arange(self.dim)
+        first, second = (rotated[::2], rotated[1::2]) if self.interleaved else np.split(rotated, 2)
         y = x.astype(work)
         a, b = y[..., first], y[..., second]
         y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin

@@ -1,4 +1,4 @@
-"""The differentiable ops beside twins in plain torch, whose gradients come from autograd."""
+"""The differentiable ops beside the same in plain torch, whose gradients come from autograd."""
 
 import torch
 
@@ -48,7 +48,7 @@ def call(op, inputs, rotary, **options):
     return results if isinstance(results, tuple) else (results,)
 
 
-def twin(op, inputs, *, offset=0):
+def in_torch(op, inputs, *, offset=0):
     """What `call` gives for `Rotary(width, base=BASE)`, in float64."""
     inputs = [None if x is None else x.double() for x in inputs]
     if op == "rms_norm":
@@ -61,7 +61,7 @@ def twin(op, inputs, *, offset=0):
     if "norm" in op:
         count = len(inputs) // 2
         inputs = [norm(x, weight) for x, weight in zip(inputs, inputs[count:], strict=False)]
-    return tuple(turn(x.transpose(1, 2), offset) for x in inputs)
+    return tuple(rotate(x.transpose(1, 2), offset) for x in inputs)
 
 
 def norm(x, weight):
@@ -72,7 +72,7 @@ def angles(positions, width):
     return positions[..., None] * BASE ** -(torch.arange(0, width, 2).double() / width)
 
 
-def turn(x, offset):
+def rotate(x, offset):
     angle = angles(offset + torch.arange(x.shape[-2]), x.shape[-1])
     pairs = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angle), angle)
     return torch.cat((pairs.real, pairs.imag), dim=-1)

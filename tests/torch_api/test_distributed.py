@@ -21,8 +21,8 @@ rotary = nr.Rotary(64)
 
 def step(q_part, k_part, positions):
     inputs = q[q_part].requires_grad_(), k[k_part].requires_grad_(), *weights
-    turned = nr.rms_norm_rope_qk(*inputs, rotary, layout="bshd", positions=positions, offset=70_000)
-    return *turned, *torch.autograd.grad(turned, inputs, (q_up[q_part], k_up[k_part]))
+    heads = nr.rms_norm_rope_qk(*inputs, rotary, layout="bshd", positions=positions, offset=70_000)
+    return *heads, *torch.autograd.grad(heads, inputs, (q_up[q_part], k_up[k_part]))
 
 
 def check(q_part, k_part, positions=None):

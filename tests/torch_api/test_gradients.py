@@ -13,9 +13,9 @@ from support.torch_ops import (
     assert_close,
     call,
     gradients,
+    in_torch,
     inputs_of,
     random,
-    twin,
 )
 
 ROTARY = nr.Rotary(64, base=BASE)
@@ -80,7 +80,7 @@ def test_any_subset_of_inputs_gets_its_gradients(op):
     inputs = inputs_of(op)
     for wanted in itertools.product([True, False], repeat=len(inputs)):
         inputs = [x.detach().requires_grad_(flag) for x, flag in zip(inputs, wanted, strict=True)]
-        results, expected = call(op, inputs, ROTARY), twin(op, inputs)
+        results, expected = call(op, inputs, ROTARY), in_torch(op, inputs)
         assert [y.requires_grad for y in results] == [y.requires_grad for y in expected]
         if any(wanted):
             assert_close(gradients(results, inputs), gradients(expected, inputs))
@@ -92,7 +92,7 @@ def test_unused_result_sends_no_gradient(op, used):
     inputs = inputs_of(op)
     assert_close(
         gradients([call(op, inputs, ROTARY)[used]], inputs),
-        gradients([twin(op, inputs)[used]], inputs),
+        gradients([in_torch(op, inputs)[used]], inputs),
     )
 
 
@@ -101,7 +101,9 @@ def test_one_weight_of_two_may_be_absent(missing):
     op = "rms_norm_rope_qk"
     inputs = inputs_of(op)
     inputs[missing] = None
-    assert_close(gradients(call(op, inputs, ROTARY), inputs), gradients(twin(op, inputs), inputs))
+    assert_close(
+        gradients(call(op, inputs, ROTARY), inputs), gradients(in_torch(op, inputs), inputs)
+    )
 
 
 UPSTREAMS = {
@@ -123,7 +125,7 @@ def test_upstream_of_any_form_is_read_and_left_alone(op, kind):
     before = [upstream.to_dense().clone() for upstream in upstreams]
     assert_close(
         torch.autograd.grad(results, inputs, upstreams),
-        torch.autograd.grad(twin(op, inputs), inputs, before),
+        torch.autograd.grad(in_torch(op, inputs), inputs, before),
     )
     assert all(map(torch.equal, [upstream.to_dense() for upstream in upstreams], before))
 
@@ -191,7 +193,7 @@ def test_change_to_positions_that_torch_cannot_watch_has_no_effect(kind):
     inputs, positions = inputs_of("rope"), kind([0, 1, 2])
     results = call("rope", inputs, ROTARY, positions=positions)
     positions[0] = 50
-    assert_close(gradients(results, inputs), gradients(twin("rope", inputs), inputs))
+    assert_close(gradients(results, inputs), gradients(in_torch("rope", inputs), inputs))
 
 
 def test_numpy_weight_and_tables_serve_a_tensor_that_requires_grad():
@@ -200,7 +202,7 @@ def test_numpy_weight_and_tables_serve_a_tensor_that_requires_grad():
     rotary = nr.Rotary.from_tables(np.cos(angle), np.sin(angle), dim=64)
     assert_close(
         gradients(call("rms_norm_rope", (x, weight.detach().numpy()), rotary), [x]),
-        gradients(twin("rms_norm_rope", (x, weight)), [x]),
+        gradients(in_torch("rms_norm_rope", (x, weight)), [x]),
     )
 
 
@@ -210,4 +212,4 @@ def test_activation_checkpointing(reentrant):
     inputs = inputs_of(op)
     results = checkpoint(lambda *inputs: call(op, inputs, ROTARY), *inputs, use_reentrant=reentrant)
     torch.autograd.backward(results, [random(*result.shape, seed=7) for result in results])
-    assert_close([x.grad for x in inputs], gradients(twin(op, inputs), inputs))
+    assert_close([x.grad for x in inputs], gradients(in_torch(op, inputs), inputs))

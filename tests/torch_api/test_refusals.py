@@ -11,13 +11,13 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import numbarope as nr
-from support.torch_ops import BASE, OPS, assert_close, call, gradients, inputs_of, random, twin
+from support.torch_ops import BASE, OPS, assert_close, call, gradients, in_torch, inputs_of, random
 
 ROTARY = nr.Rotary(64, base=BASE)
 
 
 def outputs_for(op, inputs):
-    return tuple(torch.zeros(result.shape) for result in twin(op, inputs))
+    return tuple(torch.zeros(result.shape) for result in in_torch(op, inputs))
 
 
 def as_out(outputs):
@@ -168,7 +168,7 @@ def test_subclass_with_its_own_memory_gets_its_gradient():
 
     inputs = inputs_of("rms_norm")
     result = nr.rms_norm(*[x.as_subclass(Tagged) for x in inputs])
-    assert_close(gradients([result], inputs), gradients(twin("rms_norm", inputs), inputs))
+    assert_close(gradients([result], inputs), gradients(in_torch("rms_norm", inputs), inputs))
 
 
 def test_make_fx_records_the_kernel():

@@ -13,7 +13,7 @@ def neighbours_paired(x, positions, base):
     return rope(x[..., evens_first], positions, base)[..., np.argsort(evens_first)]
 
 
-def turned_backward(x, positions, base):
+def rotated_backward(x, positions, base):
     return rope(x, -positions, base)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from numbarope import _torch_names as names
-from numbarope._calls import CALLS, PLAIN
+from numbarope._calls import CALLS
 from numbarope._dispatch import run
 from numbarope._torch.gradients import BACKWARD, apply
 
@@ -33,7 +33,7 @@ def call(options: tuple[Any, ...], arguments: tuple[Any, ...], stream: Any) -> S
 def _needs_gradient(arguments: Sequence[Any]) -> bool:
     if torch.is_grad_enabled():
         for each in arguments:
-            if type(each) not in PLAIN and isinstance(each, Tensor) and each.requires_grad:
+            if each is not None and isinstance(each, Tensor) and each.requires_grad:
                 return True
     return False
 
@@ -72,9 +72,10 @@ def check_differentiable(op: str, inputs: Sequence[Any], outs: Sequence[Any]) ->
         )
     for out in outs:
         if out is not None:
+            what = "out" if _needs_gradient(outs) else "out was given and an argument"
             raise ValueError(
-                "out was given and an argument requires grad, but a write through out can't be "
-                "differentiated. Leave out unset, or call under torch.no_grad()."
+                f"{what} requires grad, but a write through out can't be differentiated. "
+                "Leave out unset, or call under torch.no_grad()."
             )
 
 

@@ -16,7 +16,8 @@ from support.standin.run import environment
 
 ROOT = Path(__file__).parents[2]
 PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider"
-RUNNABLE = "test" if importlib.util.find_spec("torch") else "not torch"
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
+RUNNABLE = "test" if HAS_TORCH else "not torch"
 FAKE_SANITIZER = """#!/bin/sh
 [ "$2" = racecheck ] && exit 1
 [ "$2" = synccheck ] && echo "Device not supported" && exit 1
@@ -58,7 +59,10 @@ def run(variables):
 
 
 def test_driver_tests_pass(run):
-    assert "skipped" not in run(*PYTEST, "-k", RUNNABLE, "tests/driver/standin").stdout
+    files = sorted(Path(ROOT, "tests/driver/standin").glob("test_*.py"))
+    # `-k` does not keep a whole file from being skipped.
+    files = [file for file in files if HAS_TORCH or "torch" not in file.name]
+    assert "skipped" not in run(*PYTEST, "-k", RUNNABLE, *files).stdout
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed.")

@@ -95,7 +95,9 @@ def held_rows(job: RowJob, gradients: RowGradients) -> None:
     own, step = team_number(norm.team) * groups, gradients.shares * norm.team.per_block * groups
 
     row = load_row(job, gradients, first_row + own, vectors)
-    gain = load_gain(locate(job.weight, row.place, True), vectors, norm)
+    # A team with no row may be placed past the last group's weight.
+    weight = locate(job.weight, row.place, row.active or not gradients.grouped)
+    gain = load_gain(weight, vectors, norm)
     partial = filled(job.source.first, vectors, 0)
     while first_row < job.rows:
         first_row += step

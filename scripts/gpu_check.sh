@@ -1,28 +1,34 @@
 #!/usr/bin/env bash
 # Everything worth knowing from a GPU, with no install and no network.
 #
-#   [MINUTES=9] [STAGES="tests sweep"] [PYTHON=python3] scripts/gpu_check.sh [OUTPUT_FOLDER]
+#   [STAGES="tests sweep"] [MINUTES=9] [PYTHON=python3] scripts/gpu_check.sh [OUTPUT_FOLDER]
 #
+# STAGES=checks and STAGES=timings each run one half, in nine minutes.
 # Leaves summary.txt and gpu-check.tar.gz (logs and JSON) in the folder, ./gpu-check by default.
 # Exits 0 only if no stage failed or ran out of time.
 set -uo pipefail
 
-# The stages in order, each with its share of the time. One that ends early leaves the rest more.
-all=(versions:4 smoke:3 tests:16 memcheck:4 racecheck:4 synccheck:3
-    forward:6 backward:3 cases:2 decode:2 host:2 peers:6 sweep:6)
+# The stages in order, each with its seconds. One that ends early leaves the rest more, and MINUTES
+# scales them all.
+checks=(versions:30 smoke:20 tests:340 memcheck:60 racecheck:50 synccheck:40)
+timings=(forward:120 backward:140 cases:40 decode:25 host:35 peers:110 sweep:70)
+all=("${checks[@]}" "${timings[@]}")
+wanted=${STAGES:-checks timings}
+wanted=${wanted/checks/${checks[*]%:*}}
+wanted=${wanted/timings/${timings[*]%:*}}
 chosen=() shares_left=0
 for entry in "${all[@]}"; do
-    if [[ -z ${STAGES:-} || " $STAGES " == *" ${entry%:*} "* ]]; then
+    if [[ " $wanted " == *" ${entry%:*} "* ]]; then
         chosen+=("$entry")
         shares_left=$((shares_left + ${entry#*:}))
     fi
 done
-read -ra asked <<<"${STAGES:-${all[*]}}"
+read -ra asked <<<"$wanted"
 if ((${#asked[@]} != ${#chosen[@]})); then
-    echo "STAGES is \"$STAGES\"; expected some of: ${all[*]%:*}." >&2
+    echo "STAGES is \"$STAGES\"; expected checks, timings, or some of: ${all[*]%:*}." >&2
     exit 2
 fi
-if [[ ! ${MINUTES:=9} =~ ^[1-9][0-9]{0,3}$ ]]; then
+if [[ ! ${MINUTES:=$((shares_left > 540 ? 18 : 9))} =~ ^[1-9][0-9]{0,3}$ ]]; then
     echo "MINUTES is \"$MINUTES\"; expected a whole number from 1 to 9999." >&2
     exit 2
 fi
@@ -58,7 +64,29 @@ touch "$logs/summary.txt"
 trap keep_results EXIT
 trap 'exit 130' INT TERM
 
-arrays=numba replays=()
+note() { # STATUS DETAIL
+    printf '%-10s %-9s %s\n' "$name" "$@" | tee -a "$logs/summary.txt"
+}
+
+# Without torch, the timings include the host and mean something else, so the summary says which.
+choose_arrays() {
+    local name=arrays
+    timeout 150 "$python" -c "import torch; assert torch.cuda.is_available(), 'it has no CUDA'" \
+        >"$logs/arrays.log" 2>&1
+    case $? in
+    0)
+        arrays=torch replays=(--graph)
+        note torch "Timings are of graph replays."
+        ;;
+    124)
+        failed=1
+        note "timed out" "Importing torch took over 150 s. Timings use Numba arrays, and include the host."
+        ;;
+    *) note numba "Timings include the host. torch: $(tail -n 1 "$logs/arrays.log" | cut -c 1-120)" ;;
+    esac
+}
+
+arrays=numba replays=() failed=0
 if [[ -n ${STAND_IN_DRIVER:-} ]]; then
     # The emulator behind the stand-in is slow, so a rehearsal does a sliver of each stage.
     echo "REHEARSAL on the stand-in driver: nothing here ran on a GPU." >>"$logs/summary.txt"
@@ -71,18 +99,11 @@ else
     variants=(--case={float8-cache,latent,separate,wide-residual} --tokens={1,1024,16384})
     headline=(--op={rms_norm,add_rms_norm,rms_norm_rope_qk,qkv_rope_to_cache} --tokens={1,1024,16384})
     "$python" -c "import xdist" 2>/dev/null && tests=(-n auto --maxprocesses 12)
-    if timeout 30 "$python" -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then
-        arrays=torch replays=(--graph)
-    fi
+    choose_arrays
 fi
 
-numbarope=("$python" -m numbarope_cli)
+numbarope=("$python" -m numbarope)
 bench=("${numbarope[@]}" bench --backend cuda --dtype bfloat16 --json "${rounds[@]}")
-failed=0
-
-note() { # STATUS DETAIL
-    printf '%-10s %-9s %s\n' "$name" "$@" | tee -a "$logs/summary.txt"
-}
 
 # With JSON=1, the command's output goes to STAGE.json and only its errors to STAGE.log.
 run() { # COMMAND...
@@ -157,14 +178,7 @@ stage_cases() { JSON=1 run "${bench[@]}" "${variants[@]}" "${replays[@]}"; }
 stage_decode() { run "$python" scripts/decode_graph.py "${chain[@]}" "${rounds[@]}"; }
 stage_peers() { JSON=1 run "${bench[@]}" "${headline[@]}" "${replays[@]}"; }
 stage_sweep() { run "$python" scripts/sweep_shapes.py "$logs/sweep.json" "${sweep[@]}" "${rounds[@]}"; }
-
-stage_host() {
-    if [[ $arrays == torch || -n ${STAND_IN_DRIVER:-} ]]; then
-        run "$python" scripts/host_time.py "${rounds[@]}"
-    else
-        note skipped "It times tensors, which needs a CUDA build of torch."
-    fi
-}
+stage_host() { run "$python" scripts/host_time.py "${rounds[@]}"; }
 
 for entry in "${chosen[@]}"; do
     name=${entry%:*} share=${entry#*:}

@@ -13,7 +13,7 @@ from numbarope_cli.picture import COLUMNS, save_picture
 def main() -> None:
     terminal = {"FORCE_COLOR": "1", "NO_COLOR": "", "TERM": "xterm", "COLUMNS": str(COLUMNS)}
     run = subprocess.run(
-        [sys.executable, "-m", "numbarope_cli", "verify"],
+        [sys.executable, "-m", "numbarope", "verify"],
         env=os.environ | terminal | {"PYTHONIOENCODING": "utf-8"},
         stdout=subprocess.PIPE,
         encoding="utf-8",

@@ -8,13 +8,13 @@ from rich.text import Text
 from numbarope_cli import options
 from numbarope_cli.output import MISMATCH, console, one_line, print_json
 
-_ARRAY = "A .npy, .npz or .safetensors file. FILE:NAME picks one of several arrays."
+_ARRAY = "The code's input, in a .npy, .npz or .safetensors file. FILE:NAME picks one of several."
 _COLOURS = {"match": "green", "inconclusive": "yellow", "unknown": "red"}
 
 
 def diagnose(
     input_file: Annotated[str, typer.Argument(metavar="INPUT", help=_ARRAY)],
-    output_file: Annotated[str, typer.Argument(metavar="OUTPUT", help="What was made from it.")],
+    output_file: Annotated[str, typer.Argument(metavar="OUTPUT", help="Its output, likewise.")],
     op: Annotated[
         str | None,
         typer.Option(
@@ -44,9 +44,10 @@ def diagnose(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Name the RoPE or RMSNorm convention that makes one saved array from another.
+    """Find out which RoPE or RMSNorm some code computed, from its saved input and output.
 
-    Exits 0 for a match that agrees with --config, and 1 for any other finding.
+    The exit status is 0 if one convention explains the output and agrees with any --config, and 1
+    otherwise.
     """
     from numbarope import _diagnose
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from numbarope_cpu import cores, openmp
-from numbarope_cpu.crew import BORROWED, CALLER, WORKER, Crew
+from numbarope_cpu.thread_group import BORROWED, CALLER, DONE, OUT_OF_MEMORY, WORKER, ThreadGroup
 
 if TYPE_CHECKING:
     from numbarope_cpu.compiler import Code
@@ -31,7 +31,7 @@ _CHUNK_BYTES = 1 << 17
 _LINGER_SECONDS = 30e-6
 
 _WORD = struct.Struct("q")
-_Counters, _Record = ctypes.c_int64 * 3, ctypes.c_int64 * len(Crew._fields)
+_Counters, _Record = ctypes.c_int64 * 3, ctypes.c_int64 * len(ThreadGroup._fields)
 
 _limit = 0
 _tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -49,15 +49,14 @@ def set_limit(count: int) -> None:
     _limit = count
 
 
-def share(kernel: "Code", parameters: bytes, units: int, size: int) -> None:
+def share(kernel: "Code", parameters: bytes, units: int, size: int) -> int:
     """Run a kernel with `size` bytes of output on as many threads as pay, this one among them.
 
-    Its parameters start with a `Work` that has no crew.
+    Its parameters start with a `Work` that has no group. It returns `DONE` or `OUT_OF_MEMORY`.
     """
     global _last_end
     if _chosen_limit() == 1:
-        kernel.run(parameters)
-        return
+        return kernel.run(parameters)
     allowed = cores.allowed()
     usable = cores.count(allowed)
     wanted = min(_chosen_limit() or usable, usable, units, size // _AWAKE_BYTES)
@@ -68,14 +67,15 @@ def share(kernel: "Code", parameters: bytes, units: int, size: int) -> None:
     if runtime and wanted > 1 and max(2, wanted // 2) <= pool_size <= usable:
         shared = _SharedCall(parameters, chunk, seats=wanted)
         runtime.run(kernel.address, shared.parameters_for(BORROWED), pool_size, size)
-        return
+        return DONE if shared.units_done == units else OUT_OF_MEMORY
     if time.perf_counter() - _last_end > _LINGER_SECONDS:
         wanted = min(wanted, size // _ASLEEP_BYTES)
     if wanted > 1:
-        _run_with_workers(kernel, _SharedCall(parameters, chunk), wanted - 1, allowed)
+        status = _run_with_workers(kernel, _SharedCall(parameters, chunk), wanted - 1, allowed)
     else:
-        kernel.run(parameters)
+        status = kernel.run(parameters)
     _last_end = time.perf_counter()
+    return status
 
 
 class _SharedCall:
@@ -85,17 +85,21 @@ class _SharedCall:
         self._rest, self._counters = parameters[_WORD.size :], _Counters(0, 0, seats)
         first = ctypes.addressof(self._counters)
         counters = first, first + _WORD.size, first + 2 * _WORD.size
-        self._crew = chunk, *counters, ctypes.addressof(_calls_begun), _calls_begun.value + 1
+        self._group = chunk, *counters, ctypes.addressof(_calls_begun), _calls_begun.value + 1
         # A late worker may outlive this module.
         self._kept_alive: list[object] = [_calls_begun]
 
+    @property
+    def units_done(self) -> int:
+        return int(self._counters[1])
+
     def parameters_for(self, role: int) -> bytes:
-        crew = _Record(role, *self._crew)
-        self._kept_alive.append(crew)
-        return _WORD.pack(ctypes.addressof(crew)) + self._rest
+        group = _Record(role, *self._group)
+        self._kept_alive.append(group)
+        return _WORD.pack(ctypes.addressof(group)) + self._rest
 
 
-def _run_with_workers(kernel: "Code", shared: _SharedCall, helpers: int, allowed: set[int]) -> None:
+def _run_with_workers(kernel: "Code", shared: _SharedCall, helpers: int, allowed: set[int]) -> int:
     for_caller, for_workers = shared.parameters_for(CALLER), shared.parameters_for(WORKER)
 
     def assist(kept_alive: object = shared) -> None:
@@ -107,7 +111,8 @@ def _run_with_workers(kernel: "Code", shared: _SharedCall, helpers: int, allowed
         _offer(assist, helpers)
     finally:
         # Even on an interrupt, the arrays must outlive the workers' writes.
-        kernel.run(for_caller)
+        status = kernel.run(for_caller)
+    return status
 
 
 def _offer(task: Callable[[], object], helpers: int) -> None:

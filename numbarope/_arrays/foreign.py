@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbarope._arrays import dlpack
-from numbarope._arrays.kind import View
-from numbarope._arrays.numpy import NumPyKind
+from numbarope._arrays.adapter import ArrayInfo
+from numbarope._arrays.numpy import NumPyAdapter
 
 _NUMPY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
-class ForeignKind(NumPyKind):
+class ForeignAdapter(NumPyAdapter):
     """What the reference and a Rotary see of these arrays."""
 
-    def view(self, name: str, array: Any) -> View:
-        return super().view(name, readable(name, array))
+    def info(self, name: str, array: Any) -> ArrayInfo:
+        return super().info(name, readable(name, array))
 
     def dtype_and_shape(self, array: Any) -> tuple[str, tuple[int, ...]]:
         return super().dtype_and_shape(self.to_numpy(array))
@@ -91,7 +91,8 @@ def _check_is_on_host(name: str, array: Any) -> None:
         if device not in (dlpack.CPU, dlpack.PINNED):
             raise TypeError(
                 f"{name} is a {type(array).__name__} on DLPack device type {int(device)}; expected "
-                "an array on the host, or a torch, CuPy or Numba array on a CUDA device."
+                "an array on the host, or a torch, CuPy or Numba array on a CUDA device. For an "
+                f"NVIDIA GPU, pass cupy.from_dlpack({name}) or torch.from_dlpack({name})."
             )
 
 

@@ -25,7 +25,10 @@ class ConfigError(ValueError):
 
 
 class ConfigWarning(UserWarning):
-    """A config has a key that seems to concern rotation, and was not read."""
+    """The rotation or the norm that was read from a config may not be the model's.
+
+    The message names the key that was not read, or the value that was assumed.
+    """
 
     __module__ = "numbarope"
 

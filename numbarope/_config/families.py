@@ -51,8 +51,11 @@ def _families() -> dict[str, Family]:
     families = _parse(table.IN_TRANSFORMERS) | _parse(table.WITH_OWN_CODE)
     for names, fields in TRAITS:
         for name in names.split():
-            defaults = {**families[name].defaults, **fields.get("defaults", {})}
-            families[name] = families[name]._replace(**fields)._replace(defaults=defaults)
+            family = families[name]
+            families[name] = family._replace(**fields)._replace(
+                defaults={**family.defaults, **fields.get("defaults", {})},
+                ignores=(*family.ignores, *fields.get("ignores", ())),
+            )
     return families
 
 
@@ -62,3 +65,8 @@ FAMILIES = _families()
 UNLISTED = Family({"rope_theta": 1e4}, listed=False)
 # Meta's and Mistral's own format, whose weights pair neighbours.
 NATIVE = UNLISTED._replace(interleaved=True, norm=_NORMS["twice"], qk_norm="none")
+# With `use_mla` off, DeepSeek's own code builds Llama's attention. transformers saves the latent
+# size as `head_dim` even then.
+DEEPSEEK_WITHOUT_MLA = FAMILIES["llama"]._replace(
+    ignores=("head_dim", "qk_rope_head_dim", "qk_nope_head_dim")
+)

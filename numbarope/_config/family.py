@@ -28,8 +28,10 @@ class Family(NamedTuple):
     interleaved: bool | None = None
     norm: Norm = Norm("unknown")
     qk_norm: QkNorm = "unknown"
+    eps_keys: tuple[str, ...] = ("rms_norm_eps",)
+    """The keys from which its code reads an RMSNorm's eps. The first that is present wins."""
     ignores: tuple[str, ...] = ()
-    """Keys of published files that seem to concern rotation, and do not change it."""
+    """Keys of published files that seem to change the rotation or the input norm, and do not."""
     direction: float = 1.0
     axes: Literal["sections", "alternating", "beyond_rotary"] = "sections"
 

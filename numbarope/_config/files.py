@@ -44,7 +44,9 @@ def opened(config: ConfigLike) -> Iterator[tuple[Section, str]]:
 
 
 def _find(path: Path) -> Path:
-    file = path / "config.json" if path.is_dir() else path
+    """Meta's and Mistral's own checkpoints have a params.json in place of a config.json."""
+    files = [path / "config.json", path / "params.json"] if path.is_dir() else [path]
+    file = next(filter(Path.exists, files), files[0])
     if not file.exists():
         raise FileNotFoundError(
             f"{file} does not exist. Pass a config.json on this machine, or the folder that holds "

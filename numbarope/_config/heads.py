@@ -5,7 +5,7 @@ from typing import NamedTuple
 from numbarope._config.entries import ConfigError, Entry, Sources
 from numbarope._config.family import Layer
 from numbarope._config.spellings import HEAD_DIM, HEADS, HIDDEN, SHARE
-from numbarope._rotary_form import MAX_HEAD_DIM
+from numbarope._core.plan import MAX_HEAD_DIM
 
 
 class Head(NamedTuple):
@@ -40,7 +40,8 @@ def read_head(layer: Layer, sources: Sources, *, whole: bool) -> Head:
 
 
 def head_size(layer: Layer, sources: Sources) -> int:
-    given = layer.keys.get("head_dim") or layer.known(*HEAD_DIM) or layer.defaults.get("head_dim")
+    stated = None if "head_dim" in layer.family.ignores else layer.keys.get("head_dim")
+    given = stated or layer.known(*HEAD_DIM) or layer.defaults.get("head_dim")
     if not given and not layer.get(*HIDDEN):
         raise ConfigError(
             "head_dim is missing, and so is hidden_size. Is this a text model's config?"

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from numbarope._config.entries import ConfigError, Entry, Source, Sources
+from numbarope._config.entries import Entry, Source, Sources
 from numbarope._config.family import Layer, QkNorm
 from numbarope._config.files import ConfigLike, opened
 from numbarope._config.heads import head_size, hidden_size, q_heads
+from numbarope._config.norms import norm_doubts, norm_options, read_eps
 from numbarope._config.reading import Choice, read
 from numbarope._config.rotation import Rotation
-from numbarope._config.spellings import EPS, KV_HEADS
-from numbarope._config.text_model import text_model
+from numbarope._config.spellings import KV_HEADS
+
+# Pickles from numbarope 0.2.0 look for `norm_options` in this module.
+__all__ = ["Model", "norm_options", "read_model"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +31,9 @@ class Model:
     qk_norm: QkNorm
     rotation: Rotation
     sources: Mapping[str, Source]  # Each value that was used, and the key or default behind it.
-    unread: Mapping[str, object]  # The keys that seem to concern rotation and were not read.
+    unread: Mapping[str, object]  # The keys about the rotation or norms that were not read.
     doubts: tuple[str, ...]  # Sentences on why the rotation may not be the model's.
+    norm_doubts: tuple[str, ...]  # The same for the norm.
 
 
 def read_model(
@@ -46,7 +49,8 @@ def read_model(
     with opened(config) as (root, _):
         reading = read(root, choice)
         layer, rotation, sources, unread = reading
-        norm, eps = layer.family.norm, layer.get(*EPS)
+        norm, eps = layer.family.norm, read_eps(layer, sources, Entry(1e-6, "assumed"))
+        about_norm = norm_doubts(layer, sources)
         model = Model(
             family=layer.name,
             layer_type=layer_type,
@@ -55,39 +59,20 @@ def read_model(
             q_heads=q_heads(layer, sources),
             kv_heads=_kv_heads(layer, sources),
             norm=norm.kind,
-            eps=sources.take("rms_norm_eps", Entry.not_negative, eps, Entry(1e-6, "assumed")),
+            eps=eps,
             weight_offset=norm.weight_offset,
             round_before_weight=norm.round_before_weight,
             qk_norm=_qk_norm(layer, sources),
             rotation=rotation,
             sources=sources,
-            unread={entry.origin: entry.value for entry in unread},
+            unread={entry.origin: entry.value for entry in (*unread, *about_norm.unread)},
             doubts=tuple(reading.doubts()),
+            norm_doubts=about_norm.sentences,
         )
     origin = "assumed" if norm.kind == "unknown" else f"{layer.name} family"
     for name in ("norm", "weight_offset", "round_before_weight", "qk_norm"):
         sources[name] = Source(getattr(model, name), origin)
     return model
-
-
-def norm_options(config: ConfigLike) -> dict[str, Any]:
-    """`eps`, `weight_offset` and `round_before_weight` for a decoder layer's input norm.
-
-    `config` is as for `Rotary.from_config`. A model's gated and latent norms may differ from this
-    one. A family that is not known, or that uses LayerNorm, raises `ValueError`.
-    """
-    with opened(config) as (root, _):
-        model = text_model(root)
-        kind, weight_offset, round_before_weight = model.family.norm
-        if kind == "layer_norm":
-            raise ConfigError(f"{model.name} models use LayerNorm, which is not RMSNorm.")
-        if kind == "unknown":
-            raise ConfigError(
-                f"the norm of model_type {model.name!r} is not known. Take eps, weight_offset "
-                "and round_before_weight from the model's code, or from numbarope diagnose."
-            )
-        eps = Sources().take("rms_norm_eps", Entry.not_negative, model.get(*EPS))
-    return {"eps": eps, "weight_offset": weight_offset, "round_before_weight": round_before_weight}
 
 
 def _kv_heads(layer: Layer, sources: Sources) -> int:

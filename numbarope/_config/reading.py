@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbarope._config import unread
+from numbarope._config import hints, spellings, unread
 from numbarope._config.entries import (
     MAX_COUNT,
     ConfigError,
@@ -23,6 +23,8 @@ from numbarope._config.layers import listing, rotating_labels, select_layers
 from numbarope._config.rotation import Rotation, rotation_of
 from numbarope._config.switches import switched_off
 from numbarope._config.text_model import text_model
+
+_SPELLINGS = {"rope_theta": spellings.BASE, "partial_rotary_factor": spellings.SHARE}
 
 
 class Choice(NamedTuple):
@@ -57,7 +59,7 @@ class Reading(NamedTuple):
 
     def doubts(self) -> list[str]:
         """Sentences on why the rotation may not be the model's."""
-        keys = [unread.describe_unread(list(self.unread))] if self.unread else []
+        keys = [unread.describe_unread(self.unread, "the rotation")] if self.unread else []
         return keys + self.sources.doubts
 
 
@@ -86,7 +88,7 @@ def read_rotation(
 
 
 def read(root: Section, choice: Choice) -> Reading:
-    suspects = unread.find_suspects(root)
+    suspects = unread.rotation_suspects(root)
     model = text_model(root)
     if switch := switched_off(model):
         return _switched_off(model, switch, choice)
@@ -97,9 +99,11 @@ def read(root: Section, choice: Choice) -> Reading:
     else:
         chosen, readings = None, []
     reading = chosen or Reading(layers[0], Rotation(), Sources())
+    doubts = reading.sources.doubts
+    doubts += unread.defaults_for_nulls(reading.layer, reading.sources.values(), _SPELLINGS)
     if not model.family.listed:
-        labelled = rotating_labels(model) != [None]
-        reading.sources.doubts.extend(unread.hints(model, labelled=labelled))
+        doubts += hints.about_layers(model) if rotating_labels(model) == [None] else ()
+        doubts += hints.about_axes(model)
     found = [(each.rotation, each.sources) for each in [*filter(None, [chosen]), *readings]]
     return reading._replace(unread=tuple(unread.unread(suspects, root, model, found)))
 

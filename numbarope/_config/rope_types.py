@@ -97,12 +97,23 @@ def _yarn(request: Request) -> Angles:
             "truncate", Entry.flag, rope.get("truncate"), Entry(True, "default")
         ),
     )
+    formula = _yarn_scale(request, factor)
+    return Angles(inv_freq, request.parameter("attention_factor", formula, "yarn's formula"))
+
+
+def _yarn_scale(request: Request, factor: float) -> float:
+    """transformers reads `mscale` and `mscale_all_dim` only as a pair, and DeepSeek each alone."""
+    rope = request.layer.rope
     mscale, all_dim = request.optional("mscale"), request.optional("mscale_all_dim")
-    if mscale and all_dim:
-        scale = scaling.yarn_scale(factor, mscale) / scaling.yarn_scale(factor, all_dim)
-    else:
-        scale = scaling.yarn_scale(factor)
-    return Angles(inv_freq, request.parameter("attention_factor", scale, "yarn's formula"))
+    numerator = scaling.yarn_scale(factor, (mscale or 0.0) if rope.get("mscale") else 1.0)
+    deepseeks = numerator / scaling.yarn_scale(factor, all_dim or 0.0)
+    scale = deepseeks if mscale and all_dim else scaling.yarn_scale(factor)
+    if scale != deepseeks and not rope.get("attention_factor"):
+        request.sources.doubts.append(
+            "mscale and mscale_all_dim are not both above 0, so transformers reads neither. "
+            f"Its scale of {scale:.4g} was used, but DeepSeek's code gives {deepseeks:.4g}."
+        )
+    return scale
 
 
 def _longrope(request: Request) -> Angles:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from numbarope._config import hints
 from numbarope._config.axes import read_axes
 from numbarope._config.entries import ConfigError, Entry, Sources
 from numbarope._config.family import Layer
@@ -73,12 +74,15 @@ def _pairing(layer: Layer, sources: Sources, interleaved: bool | None) -> bool:
         return sources.take("interleaved", Entry.flag, Entry(interleaved, "argument"))
     if layer.family.interleaved is None:
         problem = "is missing" if layer.name is None else f"{layer.name!r} is not a known family"
-        raise ConfigError(
-            f"model_type {problem}, and a config does not say which channels pair up. Look it up "
-            "in the model's code, and pass interleaved=False (i with i + dim/2) or "
-            "interleaved=True (2i with 2i + 1). "
-            "On the command line, that is --no-interleaved or --interleaved."
-        )
+        sentences = [
+            f"model_type {problem}, and a config does not say which channels pair up.",
+            *hints.about_inner_models(layer),
+            *hints.about_axes(layer),
+            "Look the pairing up in the model's code, and pass interleaved=False (i with "
+            "i + dim/2) or interleaved=True (2i with 2i + 1).",
+            "On the command line, that is --no-interleaved or --interleaved.",
+        ]
+        raise ConfigError(" ".join(sentences))
     given = layer.known("rope_interleave")
     # MLX writes its key into files of any family, where false may be only its default.
     traditional = layer.keys.entries.get("rope_traditional")

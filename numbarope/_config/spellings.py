@@ -13,6 +13,15 @@ EPS = (
     *("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"),
     *("norm_eps", "norm_epsilon", "layernorm_epsilon"),
 )
+# True, or 1, for a norm that multiplies by 1 + weight.
+WEIGHT_OFFSET = (
+    *("norm_zero_centered_gamma", "layernorm_zero_centered_gamma", "zero_centered_gamma"),
+    *("zero_centered", "norm_add_unit_offset", "add_unit_offset", "use_gemma_norm"),
+)
+NORM_KIND = (
+    *("rmsnorm", "rms_norm", "use_rmsnorm", "use_rms_norm"),
+    *("norm_type", "layer_norm_type", "normalization"),
+)
 BASE = (
     *("rope_theta", "rotary_emb_base", "rope_base", "rotary_base", "rotary_embedding_base"),
     *("rope_embedding_base", "rope_freq_base", "rope_freq_constant", "theta"),

@@ -22,7 +22,7 @@ def describe_config(config: Path, interleaved: bool | None) -> list[dict[str, An
                     for name, source in model.sources.items()
                 },
                 "unread": list(model.unread),
-                "warnings": list(model.doubts),
+                "warnings": [*model.doubts, *model.norm_doubts],
                 "rotary": {
                     "dim": 2 * rotation.inv_freq.size,
                     "start": rotation.start,

@@ -241,6 +241,7 @@ model_type             pairs base   share head hidden heads kv  layers length  n
 chatglm                next  1e4    0.5   -    -      -     -   -      -       once  -    none
 deepseek               half  1e4    -     -    -      -     -   -      -       twice -    none
 exaone                 half  1e4    1     -    -      -     -   -      -       twice -    none
+falcon_perception      next  1e4    0.5   -    -      -     -   -      -       ?     -    ?
 internlm2              half  1e4    -     -    -      -     -   -      -       twice -    none
 internlm3              half  1e4    -     -    -      -     -   -      -       twice -    none
 kimi_k2                next  1e4    -     -    -      -     -   -      -       twice -    none

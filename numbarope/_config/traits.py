@@ -29,7 +29,8 @@ def _llama3(factor: float, length: int, low: float = 1, high: float = 4) -> dict
 
 
 def _rope(base: float, share: float | None = None, rope_type: str | None = None) -> dict[str, Any]:
-    return {"rope_theta": base, "partial_rotary_factor": share, "rope_type": rope_type}
+    keys = {"rope_theta": base, "partial_rotary_factor": share, "rope_type": rope_type}
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _nested(full: dict[str, Any], sliding_base: float = 1e4) -> dict[str, Any]:
@@ -47,11 +48,12 @@ _GEMMA4 = "gemma4 gemma4_unified diffusion_gemma"
 _MODERNBERT = "modernbert modernbert-decoder"
 _QWEN3_5 = "qwen3_5 qwen3_5_moe qwen4 qwen4_exp qwen4_moe"
 _HUNYUAN = "hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl"
+_LFM3 = "lfm3 liquid_codec_decoder liquid_codec_encoder"
 _WINDOWS = "sliding_window_pattern"
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _SWA = ("rope_theta", "qk_rope_head_dim", "qk_nope_head_dim", "num_attention_heads")
 
-# Each line gives fields of `Family` to the families that it names. Their `defaults` add up.
+# Each line gives fields of `Family` to the families that it names. `defaults` and `ignores` add up.
 TRAITS: list[tuple[str, dict[str, Any]]] = [
     # Which channels rotate.
     ("axk1 deepseek_v3 kimi_k2 youtu", _latent(64, 128, rope_interleave=True)),
@@ -64,6 +66,7 @@ TRAITS: list[tuple[str, dict[str, Any]]] = [
     ("codegen gptj", _keys(rotary_dim=64)),
     ("chatglm jetmoe", _keys(kv_channels=None)),
     (f"zamba2 {_HUNYUAN}", _keys(attention_head_dim=None)),
+    ("falcon_perception", _keys(dim=None)),
     ("nanochat", {"direction": -1.0}),
     # Scaling.
     ("apertus apertus1p5", _llama3(8, 8192)),
@@ -85,7 +88,7 @@ TRAITS: list[tuple[str, dict[str, Any]]] = [
     (_QWEN3_5, _sections(11, 11, 10, cycled=True)),
     ("hy_v4_vl", _sections(12, 10, 10, cycled=True)),
     ("neomme", {"axes": "alternating"}),
-    ("ernie4_5_vl_moe hunyuan_vl", {"axes": "beyond_rotary"}),
+    ("ernie4_5_vl_moe falcon_perception hunyuan_vl", {"axes": "beyond_rotary"}),
     # A rotation for each layer type.
     (_GEMMA3, _split(FULL, full_attention=None, sliding_attention="rope_local_base_freq")),
     (_GEMMA3, _keys(rope_local_base_freq=1e4)),
@@ -161,6 +164,25 @@ TRAITS: list[tuple[str, dict[str, Any]]] = [
     # Keys that switch the QK-norm on.
     ("cohere glm4_moe", _keys(use_qk_norm=False)),
     ("llama4", _keys(use_qk_norm=True)),
+    # Where eps is not rms_norm_eps.
+    ("dia_decoder dia_encoder lfm2 lfm2_moe neomme", {"eps_keys": ("norm_eps",)}),
+    (_LFM3, {"eps_keys": ("rms_norm_eps", "norm_eps")}),
+    ("falcon_mamba mamba mamba2 nemotron_h", {"eps_keys": ("layer_norm_epsilon",)}),
+    ("exaone", {"eps_keys": ("layer_norm_epsilon", "rms_norm_eps")}),
+    ("chatglm", {"eps_keys": ("layernorm_epsilon",)}),
+    ("molmo2", {"eps_keys": ("layer_norm_eps", "rms_norm_eps")}),
+    # Keys about other norms than a layer's first, or about where that one stands.
+    ("chameleon", {"ignores": ("swin_norm",)}),
+    ("chatglm", {"ignores": ("post_layer_norm",)}),
+    ("deepseek_v4 hy_v4 hy_v4_vl", {"ignores": ("hc_eps",)}),
+    ("falcon_h1", {"ignores": ("mamba_norm_before_gate", "mamba_rms_norm")}),
+    ("falcon_mamba", {"ignores": ("mixer_rms_eps",)}),
+    ("hyperclovax", {"ignores": ("use_post_norm",)}),
+    ("inkling", {"ignores": ("chain_hidden_post_norm",)}),
+    (_LFM3, {"ignores": ("use_sandwich_norm",)}),
+    ("falcon_mamba mamba mamba2", {"ignores": ("fused_add_norm", "norm_before_gate")}),
+    ("molmo2", {"ignores": ("norm_after",)}),
+    ("muse_glimmer", {"ignores": ("post_norm_eps",)}),
     # Keys that change nothing, or something else than the rotation.
     ("chatglm", {"ignores": ("original_rope",)}),
     ("ministral3 mistral4", {"ignores": ("llama_4_scaling_beta",)}),

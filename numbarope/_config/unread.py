@@ -1,12 +1,12 @@
-"""Accounts for a config's keys: which of those that seem to concern rotation were not read?"""
+"""Accounts for a config's keys: which of those that seem to matter were not read?"""
 
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numbarope._config import spellings
-from numbarope._config.entries import MAX_KEYS, ConfigError, Entry, Section, Sources
+from numbarope._config.entries import MAX_KEYS, ConfigError, Entry, Section, Source, Sources
 from numbarope._config.family import Layer
 from numbarope._config.rotation import Rotation
 from numbarope._config.switches import ON
@@ -17,7 +17,7 @@ MAX_DEPTH = 32
 _SUSPECT = re.compile(
     r"(?<!p)rope|rotary|theta|yarn|ntk|nope|xpos|alibi|neox_style|mscale|inv_freq|freq_(base|scale)"
     r"|axes_dim|(^|use_|compress_)pos[a-z]*_(emb|enc)[a-z]*$|pos[a-z]*_(emb|enc)[a-z]*_(type|2d)"
-    r"|pos(ition)?_(interp|scal)"
+    r"|pos(ition)?_(interp|scal)|^use_mla$"
     r"|^(attn_|scaling_|extrapolation_|interpolate_|low_freq_|high_freq_)?factor$"
     rf"|^(beta_fast|beta_slow|alpha_value|freq_allocation|{'|'.join(spellings.HEAD_DIM)})$",
     re.IGNORECASE,
@@ -41,31 +41,29 @@ _SAY_IT_ROTATES = (
     *("use_rotary_embedding", "use_rotary_pos_emb"),
 )
 
-_LAYER_HINTS = (
-    *("sliding_window_pattern", "global_attn_every_n_layers", "full_attention_interval"),
-    *("hybrid_override_pattern", "hybrid_layer_pattern", "layer_group_size", "full_attn_idxs"),
-    *("attn_layer_indices", "attn_layer_period", "attn_type_list", "linear_attn_config"),
-    *("cross_attention_layers", "block_configs", "block_types", "compress_ratios"),
-)
-_AXIS_HINTS = ("patch_size", "in_channels", "spatial_merge_size")
-
 
 class Suspect(NamedTuple):
     key: str
     entry: Entry
 
 
-def find_suspects(root: Section) -> list[Suspect]:
-    """Every value, at any depth, that seems to concern the text model's rotation."""
-    found, budget = [], MAX_KEYS
+def rotation_suspects(root: Section) -> list[Suspect]:
+    """Every value that seems to concern the text model's rotation."""
     model_type = root.entries.get("model_type")
-    skipped = "rope_parameters" if model_type and model_type.is_any(*_OWN_OUTER_ROTATION) else None
-    waiting = [(key, key, e.value, False, 0) for key, e in root.entries.items() if key != skipped]
+    if model_type and model_type.is_any(*_OWN_OUTER_ROTATION):
+        root = root.only(*(key for key in root.entries if key != "rope_parameters"))
+    return find_suspects(root, _SUSPECT)
+
+
+def find_suspects(keys: Section, suspect: re.Pattern[str]) -> list[Suspect]:
+    """Every value, at any depth, under a key that matches. Other sub-models are left out."""
+    found, budget = [], MAX_KEYS
+    waiting = [(key, entry.origin, entry.value, False, 0) for key, entry in keys.entries.items()]
     while waiting:
         key, origin, value, inside, depth = waiting.pop()
         if value is None or (not inside and _is_elsewhere(key, value)):
             continue
-        inside = inside or _SUSPECT.search(key) is not None
+        inside = inside or suspect.search(key) is not None
         if isinstance(value, Mapping):
             size, children = len(value), ((str(k), f"{origin}.{k}", v) for k, v in value.items())
         elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
@@ -123,9 +121,12 @@ def _facts(model: Layer, rotation: Rotation, sources: Sources) -> Iterator[tuple
     overruled = sources["interleaved"].origin == "argument" and model.family.listed
     pairings = [False, True] if overruled else [rotation.interleaved]
     styles = ["rope_gptj" if pairing else "rope_gpt_neox" for pairing in pairings]
+    # Latent attention's rotated channels may count as a head of their own, all of which rotates.
+    latent = rotation.start < 0 and model.knows("qk_nope_head_dim")
     for keys, values in [
         (spellings.BASE, [sources["rope_theta"].value]),
-        (spellings.SHARE, [dim / rotation.head_dim]),
+        (spellings.SHARE, [dim / rotation.head_dim, *[1.0] * latent]),
+        (("use_mla",), [latent]),
         (spellings.HEAD_DIM, [rotation.head_dim]),
         (spellings.INTERLEAVED, pairings),
         (spellings.HALVED, [not pairing for pairing in pairings]),
@@ -141,19 +142,22 @@ def _facts(model: Layer, rotation: Rotation, sources: Sources) -> Iterator[tuple
         yield from ((key, value) for key in keys for value in values)
 
 
-def describe_unread(entries: list[Entry]) -> str:
+def describe_unread(entries: Sequence[Entry], subject: str) -> str:
     named = [f"{entry.origin[:100]} ({reprlib.repr(entry.value)})" for entry in entries[:20]]
     more = f" and {len(entries) - len(named)} more" if len(entries) > len(named) else ""
     was = "was" if len(entries) == 1 else "were"
-    return f"{', '.join(named)}{more} may change the rotation, and {was} not read."
+    return f"{', '.join(named)}{more} may change {subject}, and {was} not read."
 
 
-def hints(model: Layer, *, labelled: bool) -> Iterator[str]:
-    """What the file of an unknown family suggests that only the model's code can settle."""
-    keys = model.keys
-    types = keys.get("layer_types", "layers_block_type")
-    mixed = types and isinstance(types.value, list) and len(set(map(str, types.value))) > 1
-    if not labelled and (entry := types if mixed else keys.get(*_LAYER_HINTS)):
-        yield f"{entry.origin} sets layers apart, and some may rotate otherwise or not at all."
-    if not keys.only("vocab_size") and (entry := keys.get(*_AXIS_HINTS)):
-        yield f"{entry.origin} suggests several position axes, for which there is Rotary.axial."
+def defaults_for_nulls(
+    layer: Layer, used: Iterable[Source], spelled: Mapping[str, tuple[str, ...]]
+) -> Iterator[str]:
+    """A sentence for each default that stood in for a null, as that may be a value that was lost.
+
+    `spelled` gives the keys for which a default stands, where it has others than its own.
+    """
+    keys = {entry.origin: key for key, entry in layer.defaults.entries.items()}
+    nulls = layer.keys.nulls | layer.rope.nulls
+    for value, origin in used:
+        if (key := keys.get(origin)) and (null := nulls.intersection(spelled.get(key, [key]))):
+            yield f"{min(null)} is null, so the default of {value} was taken."

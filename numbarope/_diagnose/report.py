@@ -10,9 +10,19 @@ _LONG_LIST = re.compile(r"(?<=from_inv_freq\()\[([^,\]]+,){8}[^\]]*\]")
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """What was computed. A field is None if it does not apply or the data does not decide it.
+    """What `diagnose` found. `str()` gives it in sentences, and `to_dict()` as JSON types.
 
-    docs/diagnose.md describes each field. They are also the keys of `numbarope diagnose --json`.
+    `verdict` is "match" if one convention reproduces the output, "unknown" if none does, and
+    "inconclusive" if the data can't decide. The other fields hold that convention, under the names
+    that `Rotary` and the ops use. A field is None if it does not apply or the data does not decide
+    it. docs/diagnose.md describes each. They are also the keys of `numbarope diagnose --json`.
+
+    Example:
+        >>> x = np.random.default_rng(0).standard_normal((1, 64, 2, 32), np.float32)
+        >>> y = nr.reference.rope(x, nr.Rotary(16), layout="bshd", offset=7)
+        >>> found = nr.testing.diagnose(x, y, op="rope", layout="bshd")
+        >>> found.dim, found.offset, found.eps
+        (16, 7, None)
     """
 
     verdict: Verdict

@@ -5,17 +5,15 @@ lowers a call of an op, and `objects`, which carries Python objects through comp
 """
 
 import importlib
-import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 
 def introduce(ops: Iterable[object], rotary_class: type) -> None:
-    """Give a Numba type to each function among `ops` that writes an `out`, and to rotations."""
+    """Give a Numba type to the function of each op, and to rotations."""
     for op in ops:
-        if inspect.isfunction(op) and "out" in (op.__kwdefaults__ or ()):
-            vars(op)["_numba_type_"] = _LazyType("calls", op)
+        vars(op)["_numba_type_"] = _LazyType("calls", op)
     rotary_class._numba_type_ = _LazyType("objects", rotary_class)  # type: ignore[attr-defined]
 
 

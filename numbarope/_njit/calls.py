@@ -15,12 +15,13 @@ from numba.core.typing import templates
 
 from numbarope._njit.objects import KeptObjects
 from numbarope._njit.results import result_type
+from numbarope._planning.table import OPS
 
-Op = Callable[..., Any]
+Function = Callable[..., Any]
 
 
 @functools.cache
-def type_of(op: Op) -> Any:
+def type_of(op: Function) -> Any:
     """The Numba type of the function `op`."""
 
     class Template(templates.AbstractTemplate):  # type: ignore[misc]
@@ -34,7 +35,7 @@ def type_of(op: Op) -> Any:
     return types.Function(Template)
 
 
-def _signature(op: Op, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def _signature(op: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """It has only the parameters that were given, since the op knows its own defaults."""
     whole = inspect.signature(op)
     try:
@@ -43,11 +44,11 @@ def _signature(op: Op, arguments: Sequence[Any], keywords: dict[str, Any]) -> An
         raise errors.TypingError(f"{op.__name__}(): {error}") from None
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, kinds[name in keywords]) for name in given]
-    signature = templates.signature(result_type(op, given), *given.values())
+    signature = templates.signature(result_type(OPS[op.__name__], given), *given.values())
     return signature.replace(pysig=inspect.Signature(parameters))
 
 
-def _lower(op: Op, context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+def _lower(op: Function, context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
     api = KeptObjects(context, builder)
     gil = api.gil_ensure()
     objects = [_boxed(api, *argument) for argument in zip(signature.args, values, strict=True)]
@@ -78,7 +79,7 @@ def _boxed(api: KeptObjects, numba_type: Any, value: Any) -> Any:
     return api.from_native_value(numba_type, value, api)
 
 
-def _call(api: KeptObjects, op: Op, objects: Sequence[Any], names: tuple[str, ...]) -> Any:
+def _call(api: KeptObjects, op: Function, objects: Sequence[Any], names: tuple[str, ...]) -> Any:
     """`op(*objects)`, of which the last go by `names`."""
     builder, pointer = api.builder, api.pyobj
     prototype = ir.FunctionType(pointer, [pointer, pointer, api.py_ssize_t, pointer])

@@ -1,5 +1,5 @@
 """The checks of a call, and the plan that follows from them.
 
 A planner takes a call's `Arguments` and its options. What it reads of them is traced (see
-`_counts`), so that its checks and its plan serve every later call that takes the same branches.
+`_core.symbolic`), so that its checks and its plan serve every later call that passes its guards.
 """

@@ -1,1 +1,1 @@
-"""Checks results against the float64 reference: bounds, cases, and the code that runs them."""
+"""Only for pickles from numbarope 0.2.0 and earlier. The code is in `_bounds`."""

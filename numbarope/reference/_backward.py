@@ -8,7 +8,7 @@ import numpy as np
 from numbarope._rotary import Rotary
 from numbarope.reference._heads import rope
 from numbarope.reference._numbers import Exact, exact
-from numbarope.reference._rows import gain, normalize, rms, sigmoid
+from numbarope.reference._rows import activate, gain, normalize, rms
 
 
 def rms_norm_backward(
@@ -27,6 +27,7 @@ def gated_rms_norm_backward(
     weight: Any,
     *,
     gate_first: bool = False,
+    activation: str = "silu",
     weight_grad: bool = True,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
@@ -35,11 +36,11 @@ def gated_rms_norm_backward(
     """The gradients of `x`, `gate` and `weight`."""
     norm = eps, weight_offset, round_before_weight
     upstream, values, gate = exact(upstream), exact(x), exact(gate)
-    silu, slope = gate * sigmoid(gate), sigmoid(gate) * (1 + gate * sigmoid(-gate))
+    opening, slope = activate(gate, activation)
     if gate_first:
-        dproduct, dweight = _through_norm(upstream, values * silu, x, weight, weight_grad, *norm)
-        return dproduct * silu, dproduct * values * slope, dweight
-    dx, dweight = _through_norm(upstream * silu, values, x, weight, weight_grad, *norm)
+        dproduct, dweight = _through_norm(upstream, values * opening, x, weight, weight_grad, *norm)
+        return dproduct * opening, dproduct * values * slope, dweight
+    dx, dweight = _through_norm(upstream * opening, values, x, weight, weight_grad, *norm)
     return dx, upstream * normalize(values, x, weight, *norm) * slope, dweight
 
 

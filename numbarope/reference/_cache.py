@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from numbarope._arrays import to_numpy, to_writable
 from numbarope._rotary import Rotary
-from numbarope.reference._heads import rotate
-from numbarope.reference._numbers import Exact, as_arithmetic, exact, stored
-from numbarope.reference._rows import normalize
+from numbarope.reference._heads import normalize_heads, rotate
+from numbarope.reference._numbers import Exact, as_arithmetic, dtype_name, exact, saturated, stored
 
 
 @np.errstate(all="ignore")
@@ -28,12 +27,16 @@ def qkv_rope_to_cache(
     v_weight: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    across_heads: bool = False,
+    q_dtype: Any = None,
+    q_scale: Any = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
 ) -> Exact:
     """Split, normalise if asked, rotate, and write K and V over their scales. Returns Q.
 
+    Q is divided by its scale too, and saturates as `q_dtype` would, but is not rounded.
     The caches are written in place, in their own dtype: pass float64 ones to avoid rounding.
     """
     if rotary is not None and positions is None:
@@ -44,16 +47,17 @@ def qkv_rope_to_cache(
         raise ValueError(f"A slot is outside the caches' {blocks} blocks of {block_size}.")
     q, k, v = parts(qkv, cache_shape)
 
-    def normalized(x: Any, asked: bool, weight: Any) -> Exact:
+    def normalized(x: Any, asked: bool, weight: Any, across: bool = False) -> Exact:
         if not asked:
             return exact(x)
-        return normalize(exact(x), x, weight, eps, weight_offset, round_before_weight)
+        return normalize_heads(x, weight, "shd", across, eps, weight_offset, round_before_weight)
 
     def rotated(heads: Exact) -> Exact:
         return heads if rotary is None else rotate(heads, q, rotary, "shd", positions)
 
-    result = rotated(normalized(q, norm, q_weight))
-    writes = [(to_writable("k_cache", k_cache), rotated(normalized(k, norm, k_weight)), k_scale)]
+    result = rotated(normalized(q, norm, q_weight, across_heads)) / head_scales(q_scale, like=q)
+    new_k = rotated(normalized(k, norm, k_weight, across_heads))
+    writes = [(to_writable("k_cache", k_cache), new_k, k_scale)]
     if v is not None:
         writes.append((to_writable("v_cache", v_cache), normalized(v, v_norm, v_weight), v_scale))
     for cache, heads, scale in writes:
@@ -61,7 +65,7 @@ def qkv_rope_to_cache(
         for token, slot in enumerate(slots):
             if slot >= 0:
                 cache[divmod(slot, block_size)] = rows[token]
-    return result
+    return saturated(result, dtype_name(q_dtype))
 
 
 def parts(qkv: Any, cache_shape: tuple[int, ...]) -> tuple[Any, Any, NDArray[Any] | None]:

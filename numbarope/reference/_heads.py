@@ -1,5 +1,6 @@
 """The ops on heads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from numbarope._arrays import to_numpy
 from numbarope._rotary import Rotary
 from numbarope.reference._numbers import Exact, as_arithmetic, exact
-from numbarope.reference._rows import rms_norm
+from numbarope.reference._rows import normalize
 
 
 def rope(
@@ -50,14 +51,14 @@ def rms_norm_rope(
     positions: Any = None,
     offset: Any = 0,
     out_layout: str | None = None,
+    across_heads: bool = False,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
 ) -> Exact:
-    """`rms_norm` over each whole head, then `rope`, with no rounding between them."""
-    normalized = rms_norm(
-        x, weight, eps=eps, weight_offset=weight_offset, round_before_weight=round_before_weight
-    )
+    """`rms_norm` over each head or across them all, then `rope`, with no rounding between them."""
+    norm = eps, weight_offset, round_before_weight
+    normalized = normalize_heads(x, weight, layout, across_heads, *norm)
     return rotate(normalized, x, rotary, layout, positions, offset, out_layout)
 
 
@@ -72,12 +73,14 @@ def rms_norm_rope_qk(
     positions: Any = None,
     offset: Any = 0,
     out_layout: str | None = None,
+    across_heads: bool = False,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
 ) -> tuple[Exact, Exact]:
     """`rms_norm_rope` of both."""
     options = dict(layout=layout, positions=positions, offset=offset, out_layout=out_layout)
+    options |= dict(across_heads=across_heads)
     options |= dict(eps=eps, weight_offset=weight_offset, round_before_weight=round_before_weight)
     return (
         rms_norm_rope(q, q_weight, rotary, **options),
@@ -88,6 +91,22 @@ def rms_norm_rope_qk(
 def transpose_heads(x: Any, *, layout: str, out_layout: str) -> Exact:
     """`x` in another layout."""
     return _from_bshd(_to_bshd(exact(x), layout), out_layout)
+
+
+def normalize_heads(x: Any, weight: Any, layout: str, across_heads: bool, *norm: Any) -> Exact:
+    """`norm` is the options of `normalize`."""
+    if not across_heads:
+        return normalize(exact(x), x, weight, *norm)
+    return as_joined_heads(lambda rows: normalize(rows, x, weight, *norm), exact(x), layout)
+
+
+def as_joined_heads(function: Callable[[Exact], Exact], heads: Exact, layout: str) -> Exact:
+    """A function of rows, applied to each token's heads end to end."""
+    moved = np.moveaxis(heads, layout.index("h"), -2)
+    if not moved.size:
+        return heads
+    rows = function(moved.reshape(*moved.shape[:-2], -1))
+    return np.moveaxis(rows.reshape(moved.shape), -2, layout.index("h"))
 
 
 @np.errstate(all="ignore")

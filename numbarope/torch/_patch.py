@@ -1,13 +1,16 @@
 """Patching one model, and taking the patch off again."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from numbarope.torch._patching import attention, binding, norms, probe_attention, probe_norm
+from numbarope.torch._patching import attention, binding
+from numbarope.torch._patching.attention import Attention
 from numbarope.torch._patching.binding import Weak
+from numbarope.torch._patching.guard import Guard
+from numbarope.torch._patching.norms import Norm
+from numbarope.torch._patching.survey import Survey
 from numbarope.torch._patching.trials import Unverified, laboratory
 
 
@@ -22,7 +25,7 @@ class _Finding(NamedTuple):
 
 
 class Patch:
-    """What `patch` changed, and what it left alone and why. Print it for a summary."""
+    """What `patch` changed, and what it left alone and why. Print it to see what runs now."""
 
     def __init__(self, model_name: str, sites: list[_Finding]) -> None:
         self._model_name = model_name
@@ -48,19 +51,62 @@ class Patch:
 def _summary(findings: Iterable[_Finding]) -> str:
     alike: dict[tuple[Any, ...], list[_Finding]] = {}
     for finding in sorted(findings, key=lambda finding: finding.op is None):
-        alike.setdefault((finding.class_name, finding.op, finding.reason), []).append(finding)
+        runs = finding.op and _what_runs(finding.op, finding.owner.ref())
+        alike.setdefault((finding.class_name, runs, finding.reason), []).append(finding)
     return "".join(
-        f"\n  {len(same)} × {name}: {op or f'left alone, as {same[0].path} {reason}'}"
-        for (name, op, reason), same in alike.items()
+        f"\n  {len(same)} × {name}: {runs or f'left alone, as {same[0].path} {reason}'}"
+        for (name, runs, reason), same in alike.items()
     )
+
+
+def _what_runs(op: str, module: nn.Module | None) -> str:
+    """The op that a module was given, unless something has got in its way since."""
+    if module is None:
+        return op
+    if (forward := binding.our_forward(module)) is None:
+        if binding.has_foreign_forward(module):
+            return "a forward that something else put on it after patching"
+        return "its own code, as the patch was undone"
+    bound: tuple[Any, ...] = (None, *forward.args)  # Older pickles may bind only the owner.
+    convention, owner = bound[-2:]
+    if (guard := _guard_of(convention)) and (name := guard.change(module)):
+        return f"its own code, as {name} changed after it was checked"
+    is_attention = guard is not None and isinstance(convention, Attention)
+    if is_attention and (reason := attention.why_apart(convention, module)):
+        apart = convention._replace(deferred=()).op
+        return f"{op}, but it runs rms_norm and {apart} apart, as {reason}"
+    note = getattr(owner, "missed", None)
+    return f"{op}, but it {note}" if note else op
+
+
+def _guard_of(convention: Any) -> Guard | None:
+    match convention:
+        case Guard():
+            return convention
+        case Attention():
+            return convention.guard
+        case Norm() if convention.verified:
+            return convention.verified.guard
+    return None
 
 
 def patch(model: nn.Module) -> Patch:
     """Make one model use numbarope for each RMSNorm and rotation that it can verify.
 
-    A copy of each such module is run on small examples to find its convention. The others are left
-    alone, and the result says which and why. Other models, the classes and the state dict stay as
-    they are, and patching twice is the same as patching once.
+    A copy of each such module is run on small examples, and is replaced only if it runs nothing but
+    the operations of a norm or a rotation, and gives the values and gradients of one of our ops.
+    The others are left alone, and the result says which and why. Other models, the classes and the
+    state dict stay as they are, and patching twice is the same as patching once.
+
+    Example:
+        >>> import torch
+        >>> from numbarope.torch import patch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.RMSNorm(64))
+        >>> handle = patch(model)
+        >>> print(handle)
+        numbarope patch of Sequential
+          1 × RMSNorm: rms_norm
+        >>> handle.undo()
 
     Raises:
         ValueError: Nothing could be patched.
@@ -68,11 +114,11 @@ def patch(model: nn.Module) -> Patch:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
     name, findings, changes = type(model).__name__, [], []
-    with laboratory():
-        survey = _Survey(dict(model.named_modules(prefix=name)))
-        for path, module in survey.modules.items():
-            if not (probe_norm.may_be_norm(module) or probe_attention.may_rotate(module)):
-                continue
+    survey = Survey(dict(model.named_modules(prefix=name)))
+    paths = survey.candidates()
+    with laboratory(), survey.state(paths).kept():
+        for path in paths:
+            module = survey.modules[path]
             finding = _Finding(path, type(module).__name__, Weak(module))
             try:
                 op, attributes = survey.replacements(path)
@@ -91,58 +137,6 @@ def patch(model: nn.Module) -> Patch:
     for module, attributes in changes:
         binding.install(module, attributes)
     return Patch(name, findings)
-
-
-class _Survey:
-    """Probes a model's modules, and what its layers have in common only once."""
-
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self.modules = modules
-        self._norms: dict[Any, norms.Norm | str] = {}
-        self._tables: dict[nn.Module, list[Any]] = {}
-        self._calls: dict[Any, Any] = {}
-
-    def replacements(self, path: str) -> tuple[str, dict[str, Any]]:
-        """The op that a module would use, and the instance attributes that patch it."""
-        module = self.modules[path]
-        if binding.has_foreign_forward(module):
-            raise Unverified("has a forward that something else put on it")
-        if type(module).forward is nn.RMSNorm.forward:
-            forward = functools.partial(norms.normalize_as_torch, Weak(module))
-            return "rms_norm", {"forward": forward}
-        if probe_norm.may_be_norm(module):
-            if isinstance(norm := self._norm(module), str):
-                raise Unverified(norm)
-            return norm.op, {"forward": functools.partial(norms.normalize, norm, Weak(module))}
-        children = {
-            name: norm
-            for name, child in module.named_children()
-            if probe_norm.may_be_norm(child) and not isinstance(norm := self._norm(child), str)
-        }
-        found = probe_attention.convention(module, self._tables_for(path), children, self._calls)
-        return found.op, attention.replacements(found, module)
-
-    def _norm(self, module: nn.Module) -> norms.Norm | str:
-        """Its convention, or why it has none."""
-        key = probe_norm.settings(module)
-        if key not in self._norms:
-            try:
-                self._norms[key] = probe_norm.convention(module)
-            except Unverified as reason:
-                self._norms[key] = str(reason)
-        return self._norms[key]
-
-    def _tables_for(self, path: str) -> list[Any]:
-        """Examples from the rotary embeddings of the nearest module, going up, that has any."""
-        while path:
-            module = self.modules[path]
-            if embeddings := list(filter(probe_attention.may_make_tables, module.children())):
-                if module not in self._tables:
-                    examples = map(probe_attention.tables_of, embeddings)
-                    self._tables[module] = [tables for some in examples for tables in some]
-                return self._tables[module]
-            path = path.rpartition(".")[0]
-        return []
 
 
 class _Site:

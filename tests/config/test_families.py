@@ -15,6 +15,7 @@ from transformers import CONFIG_MAPPING
 import numbarope as nr
 from numbarope._config import layer_types, read_model, table
 from numbarope._config.families import FAMILIES
+from numbarope._config.spellings import EPS
 
 pytestmark = pytest.mark.filterwarnings(
     "error::numbarope.ConfigWarning", "ignore:.*right for text alone:numbarope.ConfigWarning"
@@ -210,3 +211,13 @@ def test_norm_options_round_as_the_layers_norm_does(name):
 
     # The other order of rounding changes about a quarter of the elements.
     assert (nr.rms_norm(x, weight, **options) != norm(x)).float().mean() < 0.005
+
+
+@each([name for name in NAMES if FAMILIES[name].norm.kind == "rms_norm"])
+def test_eps_comes_from_the_key_that_the_layer_reads(name):
+    """Every spelling is given a value of its own."""
+    model = Model(name, **{key: (index + 2) * 1e-4 for index, key in enumerate(EPS)})
+    layer = model.classes("Layer|Block", r"Norm(1P)?\b")[0]
+    read = next(key for key in code_of(layer).split() if key in EPS)
+    with pytest.warns(nr.ConfigWarning, match="may change the norm"):
+        assert nr.norm_options(model.raw)["eps"] == getattr(model.config, read)

@@ -74,6 +74,16 @@ def test_file_over_16_mb_is_refused(tmp_path):
         nr.Rotary.from_config(file)
 
 
+def test_folder_without_a_config_json_gives_its_params_json(tmp_path):
+    (tmp_path / "params.json").write_text('{"dim": 64, "n_heads": 2, "rope_theta": 500}')
+    with pytest.raises(ValueError, match=r"params\.json: model_type is missing"):
+        nr.Rotary.from_config(tmp_path)
+    expected = nr.Rotary(32, base=500, interleaved=True)
+    assert nr.Rotary.from_config(tmp_path, interleaved=True) == expected
+    (tmp_path / "config.json").write_text(TEXT)
+    assert nr.Rotary.from_config(tmp_path) == EXPECTED
+
+
 def test_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"config\.json does not exist"):
         nr.Rotary.from_config(tmp_path)

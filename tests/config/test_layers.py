@@ -46,12 +46,12 @@ def cosines_of_each_layer(config):
         layer.register_forward_pre_hook(lambda *_: seen.append(None))
 
     def spy(function):
-        def noted(*args, **kwargs):
+        def repeated_by_the_entry(*args, **kwargs):
             cos = next(each for each in (*args, *kwargs.values()) if each.ndim == 3)
             seen[-1] = cos.real[0, 1].numpy()
             return function(*args, **kwargs)
 
-        return noted
+        return repeated_by_the_entry
 
     spies = {name: spy(f) for name, f in vars(module).items() if name.startswith("apply_rot")}
     with mock.patch.dict(vars(module), spies), torch.no_grad():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import numbarope as nr
 from numbarope import Rotary
@@ -15,6 +16,7 @@ QWEN3 = {"model_type": "qwen3", "head_dim": 64, "rope_theta": 1e6}
 QWEN3_VL = {"model_type": "qwen3_vl", "text_config": {"head_dim": 128, "rope_theta": 5e6}}
 CHATGLM = {**SMALL, "model_type": "chatglm", "kv_channels": 128, "original_rope": True}
 MROPE = {"type": "mrope", "mrope_section": [8, 12, 12]}
+NO_MLA = dict(model_type="deepseek_v2", use_mla=False, hidden_size=1280, num_attention_heads=10)
 HALF_OF_64 = Rotary(64)
 
 
@@ -63,6 +65,29 @@ RIGHT = {
     "llm_config": (
         {"model_type": "internvl_chat", "llm_config": QWEN3, "vision_config": {"use_rope": True}},
         Rotary(64, base=1e6),
+    ),
+    "llm_cfg": ({"model_type": "vila", "hidden_size": 256, "llm_cfg": QWEN3}, Rotary(64, base=1e6)),
+    "DeepSeek without latent attention": (NO_MLA, Rotary(128)),
+    "the same with latent sizes of 0": (
+        {**NO_MLA, "qk_rope_head_dim": 0, "qk_nope_head_dim": 0},
+        Rotary(128),
+    ),
+    "the same as transformers saves it": (AutoConfig.for_model(**NO_MLA).to_dict(), Rotary(128)),
+    "DeepSeek with latent attention": (
+        {**NO_MLA, "use_mla": True},
+        Rotary(64, interleaved=True, start=-64),
+    ),
+    "a share of all the latent channels": (
+        {
+            "model_type": "glm4_moe_lite",
+            "partial_rotary_factor": 1.0,
+            "rope_parameters": dict(rope_type="default", rope_theta=1e6, partial_rotary_factor=1.0),
+        },
+        Rotary(64, base=1e6, interleaved=True, start=-64),
+    ),
+    "a null base beside the real one": (
+        {**LLAMA, "rope_theta": None, "rope_parameters": {"rope_theta": 500}},
+        Rotary(64, base=500),
     ),
     "sections beside an added scaling": (
         {
@@ -136,6 +161,14 @@ WARNED = [
     ("layer_types sets layers apart", {**NOVEL, "layer_types": LAYERS}),
     ("hybrid_override_pattern", {**NOVEL, "hybrid_override_pattern": "M-M*"}),
     ("patch_size suggests several", {**NOVEL, "patch_size": 2}),
+    ("family is unknown.*spatial_patch_size", {**NOVEL, "vocab_size": 9, "spatial_patch_size": 16}),
+    ("use_mla", {"model_type": "deepseek_v3", "use_mla": False}),
+    ("partial_rotary_factor", {"model_type": "glm4_moe_lite", "partial_rotary_factor": 0.5}),
+    ("rope_theta is null, so the default of 10000", {**LLAMA, "rope_theta": None}),
+    ("rope_theta is null", {**LLAMA, "rope_parameters": {"rope_theta": None}}),
+    ("rotary_emb_base is null", {"model_type": "gpt_neox", "rotary_emb_base": None}),
+    ("partial_rotary_factor is null", {"model_type": "phi", "partial_rotary_factor": None}),
+    ("head_dim is null", {**QWEN3, "head_dim": None}),
     ("mrope_section does not say", {**NOVEL, "rope_scaling": MROPE}),
 ]
 
@@ -149,6 +182,8 @@ REFUSED = [
     ("no Rotary has", {"model_type": "ernie4_5_vl_moe", "rope_scaling": MROPE}),
     ("learn their frequencies", {"model_type": "mistral_large4_text"}),
     ("the sizes are under model", {"model_type": "llama", "model": SMALL}),
+    ("the sizes are under decoder_config", {"hidden_size": 256, "decoder_config": QWEN3}),
+    ("diffusion.*Rotary.axial", {"hidden_size": 3072, "num_heads": 24, "axes_dim": [16, 56, 56]}),
     ("dinov3_vit is a vision model.*Rotary.axial", {**NOVEL, "model_type": "dinov3_vit"}),
     ("llama4_vision_model is a vision", {**NOVEL, "model_type": "llama4_vision_model"}),
     ("qwen3_vl is a vision", {"model_type": "qwen3_vl", "depth": 27, "patch_size": 16}),
@@ -213,9 +248,36 @@ def test_phimoe_has_a_scale_for_each_length():
         assert Rotary.from_config(config, seq_len=65).scale == 1.3
 
 
-def test_norm_options_come_from_the_text_model():
-    config = {"model_type": "gemma3", "text_config": {"rms_norm_eps": 1e-5}}
-    expected = {"eps": 1e-5, "weight_offset": 1.0, "round_before_weight": False}
-    assert nr.norm_options(config) == expected
-    with pytest.raises(ValueError, match="'novel' is not known"):
-        nr.norm_options(NOVEL)
+@pytest.mark.parametrize(
+    ("keys", "deepseeks"),
+    [
+        ({"mscale": 0.707, "mscale_all_dim": 0}, "1.261"),
+        ({"mscale": 0.707}, "1.261"),
+        ({"mscale_all_dim": 1.0}, "1"),
+    ],
+)
+def test_yarn_scale_is_transformers_with_a_warning_where_deepseeks_differs(keys, deepseeks):
+    parameters = YARN | {"rope_theta": 1e4, "factor": 40.0} | keys
+    config = {"model_type": "deepseek_v2", "rope_parameters": parameters}
+    with pytest.warns(nr.ConfigWarning, match=rf"mscale.* 1\.369 .* gives {deepseeks}\. "):
+        rotary = read(config)
+    _, scale = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.for_model(**config))
+    assert rotary.scale == pytest.approx(scale)
+
+
+def test_falcon_perception_rotates_half_a_head_for_text():
+    config = {"model_type": "falcon_perception", "dim": 1024, "n_heads": 16, "head_dim": 128}
+    with pytest.warns(nr.ConfigWarning, match="right for text alone"):
+        assert Rotary.from_config(config, interleaved=True) == Rotary(64, interleaved=True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        ({"decoder_config": QWEN3}, "the one under decoder_config"),
+        ({"patch_size": [1, 2, 2], "in_channels": 16}, "Rotary.axial"),
+    ],
+)
+def test_request_for_the_pairing_names_what_may_be_the_real_cause(keys, advice):
+    with pytest.raises(ValueError, match=advice):
+        Rotary.from_config(NOVEL | keys)

@@ -7,6 +7,7 @@ import pytest
 
 from numbarope.testing import diagnose
 from support.dumps import DTYPES, Rope, arranged, draw_norm, draw_rope, pick
+from support.slow import slow_except
 
 
 def draw_case(seed, op, dtype, tokens):
@@ -73,13 +74,13 @@ def verdicts(op, dtype, tokens, draws):
     return counts
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, "bfloat16"))
 @pytest.mark.parametrize(("op", "draws"), [("rope", 80), ("rms_norm", 40), ("rms_norm_rope", 40)])
 def test_95_percent_are_recovered_from_64_tokens_and_none_is_misnamed(op, draws, dtype):
     assert verdicts(op, dtype, (64, 64, 100), draws)["match"] >= 0.95 * draws
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, "bfloat16"))
 @pytest.mark.parametrize("op", ["rope", "rms_norm", "rms_norm_rope"])
 def test_few_tokens_never_give_a_wrong_match(op, dtype):
     assert verdicts(op, dtype, (1, 2, 3, 5, 8, 16), draws=20)["match"] > 0

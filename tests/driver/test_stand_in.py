@@ -113,6 +113,7 @@ def gpu_check(variables, tmp_path):
     return gpu_check
 
 
+@pytest.mark.slow
 def test_gpu_check_goes_on_past_a_failure_and_keeps_its_results(gpu_check, tmp_path):
     sanitizer = tmp_path / "compute-sanitizer"
     sanitizer.write_text(FAKE_SANITIZER)
@@ -127,6 +128,7 @@ def test_gpu_check_goes_on_past_a_failure_and_keeps_its_results(gpu_check, tmp_p
         assert json.loads(files[f"{name}.json"])["results"]
 
 
+@pytest.mark.slow
 def test_stage_that_runs_out_of_time_keeps_its_findings(gpu_check, tmp_path):
     (tmp_path / "test_slow.py").write_text(TESTS_THAT_RUN_OUT_OF_TIME)
     settings = {"STAGES": "tests", "PYTEST_ADDOPTS": shlex.quote(str(tmp_path / "test_slow.py"))}

@@ -19,11 +19,13 @@ def sweep():
 
 
 @pytest.mark.parametrize("threshold", [each.name for each in dataclasses.fields(shapes.Tuning)])
+@pytest.mark.slow
 def test_each_threshold_changes_the_launch_of_its_workloads(sweep, threshold):
     for workload in sweep.WORKLOADS[threshold]:
         assert len(sweep.distinct_values(threshold, workload, H100)) > 1, workload
 
 
+@pytest.mark.slow
 def test_values_that_give_one_launch_are_not_timed(sweep, capsys):
     assert not list(sweep.trials(["resident_threads"], 1, H100))
     assert "Not timed: resident_threads" in capsys.readouterr().out

@@ -6,14 +6,14 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import numbarope as nr
-from support.entry import noted, only_the_entry, without_the_entry
+from support.entry import only_the_entry, repeated_by_the_entry, without_the_entry
 
 X, WEIGHT = torch.randn(2, 3, 128), torch.nn.Parameter(torch.randn(128), requires_grad=False)
 
 
 @pytest.fixture(autouse=True)
 def _warm(_nothing_remembered):
-    noted(nr.rms_norm, X, WEIGHT)
+    repeated_by_the_entry(nr.rms_norm, X, WEIGHT)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -44,7 +44,7 @@ def test_a_write_counts_as_a_change_of_what_autograd_saved():
 def test_an_inference_tensor_can_be_written():
     with torch.inference_mode():
         x = X.clone()
-        assert noted(nr.rms_norm, x, WEIGHT, out=x) is x
+        assert repeated_by_the_entry(nr.rms_norm, x, WEIGHT, out=x) is x
 
 
 def test_a_gradient_is_recorded_around_the_entry():

@@ -42,6 +42,7 @@ def assert_logits_match(example, folder, prompt):
     np.testing.assert_allclose(np.concatenate(logits), expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_smollm2_logits_match_transformers(example, smollm2):
     prompt = AutoTokenizer.from_pretrained(smollm2).encode("Rotary position embeddings work by")
     assert_logits_match(example, smollm2, prompt)
@@ -57,6 +58,7 @@ PROSE = (
 )
 
 
+@pytest.mark.slow
 def test_float8_cache_changes_smollm2_as_the_docs_say(example, smollm2):
     prompt = AutoTokenizer.from_pretrained(smollm2).encode(PROSE)
     model = example["Model"](smollm2, len(prompt))
@@ -116,6 +118,7 @@ def test_checkpoint_in_shards_is_downloaded_whole(example, tmp_path, monkeypatch
     assert {file.name for file in example["find_checkpoint"]("some/model").iterdir()} == needed
 
 
+@pytest.mark.slow
 def test_script_writes_text_without_torch(smollm2):
     script = (
         "import runpy, sys; sys.modules.update(torch=None, transformers=None);"

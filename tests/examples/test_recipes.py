@@ -1,7 +1,8 @@
-"""The recipes of docs/models.md give what transformers' own modules do."""
+"""The recipes of docs/models.md give what the models' own modules do."""
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.torch_ops import random
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 POSITIONS = torch.tensor([0, 1, 2, 90, 41])
+TWO_HEADS = {"olmo2": dict(num_attention_heads=2, num_key_value_heads=2)}
 SLOTS = torch.tensor([6, 7, 0, 3, 2])
 
 
@@ -34,7 +36,7 @@ class Layer:
     """What one attention of a model got and cached, with each as `(tokens, heads, size)`."""
 
     def __init__(self, family, index, positions=POSITIONS):
-        model = tiny(family).model
+        model = tiny(family, **TWO_HEADS.get(family, {})).model
         self.attention = model.layers[index].self_attn
         self.attention.register_forward_pre_hook(self._note_input, with_kwargs=True)
         transformers.AttentionInterface.register("noting", self._note_q)
@@ -69,6 +71,7 @@ def cached(cache):
         ("qwen3_5", "qwen3_5_text", 1),
         ("gemma4", "gemma4_text", 0),
         ("gemma4", "gemma4_text", 1),  # K is used as V, and the rotation is proportional.
+        ("olmo2", "olmo2", 0),
         ("llama4", "llama4_text", 0),
         ("llama4", "llama4_text", 1),  # It does not rotate.
     ],
@@ -104,6 +107,31 @@ def test_gated_norms(recipes, recipe, family, path, backend):
     norm = tiny(family).get_submodule(path)
     x, gate = random(2, 5, len(norm.weight))
     assert_close(recipes[recipe](norm, x, gate), norm(x, gate))
+
+
+def test_gemma3s_layer_takes_two_calls_after_its_attention(recipes, backend):
+    model, seen = tiny("gemma3_text").model, {}
+    layer, next_norm = model.layers[0], model.layers[1].input_layernorm
+    layer.input_layernorm.register_forward_pre_hook(lambda _, given: seen.update(residual=given[0]))
+    layer.self_attn.register_forward_hook(lambda *call: seen.update(attended=call[2][0]))
+    next_norm.register_forward_hook(lambda _, given, y: seen.update(expected=(y, given[0])))
+    model(inputs_embeds=random(1, 5, 64))
+    given = layer, seen["attended"], seen["residual"], next_norm
+    assert_close(recipes["gemma3_layer"](*given, **nr.norm_options(model.config)), seen["expected"])
+
+
+def test_wan_gives_the_q_and_k_that_its_attention_uses(recipes, backend):
+    from diffusers.models.transformers import transformer_wan as wan
+
+    attn, x = (
+        wan.WanAttention(128, heads=2, dim_head=64, processor=wan.WanAttnProcessor()),
+        random(1, 12, 128),
+    )
+    attn.norm_q.weight.data, attn.norm_k.weight.data = random(2, 128)
+    tables = wan.WanRotaryPosEmbed(64, (1, 1, 1), 8)(torch.zeros(1, 1, 2, 2, 3))
+    with mock.patch.object(wan, "dispatch_attention_fn", wraps=wan.dispatch_attention_fn) as attend:
+        attn(x, rotary_emb=tables)
+    assert_close(recipes["wan"](attn, x, *tables), attend.call_args.args[:2])
 
 
 def test_shifted_keys_are_those_of_the_earlier_positions(recipes, backend):

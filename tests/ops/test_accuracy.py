@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 
 import numbarope as nr
 from support.every_op import checked, noise
+from support.slow import slow_except
 
 # Fifty digits of π leave thirty after an angle below 1e20 is reduced.
 TAU = 2 * Fraction("3.14159265358979323846264338327950288419716939937510")
@@ -51,7 +52,7 @@ def test_the_greatest_head_is_within_the_bound(backend, dtype):
     checked.rms_norm_rope_backward([x[::-1]], [x], [weight], rotary, layout="shd", offset=77)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", slow_except([np.float32, np.float64], np.float32))
 @pytest.mark.parametrize(
     "inv_freq",
     [nr.Rotary(128).inv_freq, np.geomspace(1e-12, 1e9, 64) * (-1) ** np.arange(64)],
@@ -85,7 +86,7 @@ def test_rows_near_the_ends_of_float32_are_within_the_bound(backend, size):
     checked.rms_norm_rope(x, noise(128), nr.Rotary(128), layout="shd", eps=0)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", slow_except([np.float32, np.float64], np.float32))
 def test_an_offset_that_nearly_cancels_the_weight_is_within_the_bound(backend, dtype):
     """0.1 is no float32, and these gains are so small that its rounding shows."""
     x, weight = noise((2, 2, 128), dtype), noise(128, dtype, seed=1) * dtype(1e-6) - dtype(0.1)
@@ -94,7 +95,7 @@ def test_an_offset_that_nearly_cancels_the_weight_is_within_the_bound(backend, d
     checked.rms_norm_backward(x[::-1], x, weight, weight_offset=0.1)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", slow_except([np.float32, np.float64], np.float32))
 @pytest.mark.parametrize("gate_first", [False, True])
 def test_gates_of_every_size_are_within_the_bound(backend, dtype, gate_first):
     """An exponential's argument loses digits as it grows, unless its product is kept whole."""

@@ -90,6 +90,12 @@ def test_only_a_float32_residual_may_differ_from_16_bit_data(op):
     (TypeError, "k_scale has dtype float16", dict(k_scale=zeros(1, dtype="f2"))),
     (TypeError, "k_scale is a list", dict(k_scale=[1.0])),
     (TypeError, "positions is None", dict(positions=None)),
+    (
+        TypeError,
+        "k_cache has dtype uint8…k_cache.view(",
+        dict(k_cache=zeros(2, 4, 1, 128, dtype="B")),
+    ),
+    (ValueError, "slot_mapping is (2,)…slice qkv and positions", dict(slot_mapping=[0, 1])),
     (ValueError, "out overlaps k", lambda out, **_: parts(k=out[:, :1])),
 )
 def test_the_general_cache_write_is_checked(error, message, changes):

@@ -159,6 +159,7 @@ MISTAKES = [
     (TypeError, "inv_freq has dtype complex", lambda: Rotary.from_inv_freq([1j])),
     (ValueError, "scale is nan", lambda: Rotary.from_inv_freq([1], scale=np.nan)),
     (ValueError, "cos[..., :dim // 2]", lambda: Rotary.from_tables(COS, SIN, dim=2)),
+    (ValueError, "cos[..., ::2]", lambda: Rotary.from_tables(COS, SIN, dim=2)),
     (ValueError, "Is dim 4?", lambda: Rotary.from_tables(COS, SIN, dim=8)),
     (ValueError, "but sin is (7, 2)", lambda: Rotary.from_tables(COS, SIN[1:], dim=4)),
     (TypeError, "cos is a list", lambda: Rotary.from_tables([1.0], [0.0], dim=2)),

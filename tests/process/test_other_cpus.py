@@ -27,6 +27,7 @@ def test_every_16_bit_value_and_every_tie_converts_exactly(backend):
 
 
 @pytest.mark.parametrize(("name", "features"), LESSER_CPUS.items(), ids=LESSER_CPUS)
+@pytest.mark.slow
 def test_a_lesser_cpu_converts_exactly_and_keeps_the_bound(name, features):
     host = llvm.get_host_cpu_features()
     if not all(host.get(feature) for feature in features):
@@ -36,6 +37,7 @@ def test_a_lesser_cpu_converts_exactly_and_keeps_the_bound(name, features):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="It reads x86 machine code.")
 @pytest.mark.parametrize(("name", "features"), CPUS.items(), ids=CPUS)
+@pytest.mark.slow
 def test_kernels_keep_their_streaming_stores_and_convert_with_no_library(name, features, tmp_path):
     run(scenarios.write_object_files, str(tmp_path), **compiling_for(name, features))
     files = list(tmp_path.iterdir())
@@ -48,6 +50,7 @@ def test_kernels_keep_their_streaming_stores_and_convert_with_no_library(name, f
 
 
 @pytest.mark.parametrize(("name", "has_bfcvtn"), [("neoverse-v1", True), ("cortex-a72", False)])
+@pytest.mark.slow
 def test_arm_kernels_pause_and_use_bfcvtn_where_it_exists(name, has_bfcvtn, tmp_path):
     run(scenarios.write_arm_object_file, str(tmp_path / "row.o"), **compiling_for(name, ()))
     words = np.fromfile(tmp_path / "row.o", "<u4")

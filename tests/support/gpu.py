@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 
@@ -26,6 +28,19 @@ def to_numba(array, stream=0):
 def new_rotary():
     """One whose frequencies no GPU has yet."""
     return nr.Rotary(64, base=next(_bases))
+
+
+def run_examples(using):
+    """Run those examples of the manual's GPU page that import the name `using`."""
+    root = Path(__file__).parents[2]
+    page = (root / "docs/gpu.md").read_text() + (root / "README.md").read_text()
+    examples = re.findall(r"^```py\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
+    imported = [re.findall(r"import (cuda|cupy|torch)$", each, re.MULTILINE) for each in examples]
+    assert [using] in imported
+    assert all(len(names) == 1 for names in imported), "No test would run that example."
+    for example, names in zip(examples, imported, strict=True):
+        if names == [using]:
+            exec(compile(example, "gpu.md", "exec"), {})
 
 
 class Graph:

@@ -34,7 +34,7 @@ SAMPLES = {
     "yarn untruncated": scaled("yarn", factor=4.0, truncate=False, beta_fast=8, beta_slow=2),
     "yarn attention_factor": scaled("yarn", factor=4.0, attention_factor=0.75),
     "yarn mscale": scaled("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.5),
-    "yarn mscale alone": scaled("yarn", factor=4.0, mscale=0.7, mscale_all_dim=0),
+    "yarn mscale of 1 alone": scaled("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0),
     "outer original length": {**scaled("yarn", factor=4.0, **original(16)), **original(64)},
     "longrope": scaled("longrope", **LONGROPE, **original(64)),
     "longrope factor": scaled("longrope", **LONGROPE, **original(64), factor=16.0),

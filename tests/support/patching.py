@@ -1,16 +1,14 @@
 """For the tests of `patch`."""
 
-import collections
 import contextlib
 from unittest import mock
 
 import torch
 
 import numbarope as nr
+from numbarope._planning.table import OPS
 from numbarope.torch import patch
 from support.tiny_models import tiny, tokens
-
-OPS = ["rms_norm", "gated_rms_norm", "rope", "rope_qk", "rms_norm_rope", "rms_norm_rope_qk"]
 
 
 def patched(family, **changes):
@@ -23,12 +21,36 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-def count_ops(model, *inputs, **options):
-    """Run a model once, and count the ops that it calls."""
-    with contextlib.ExitStack() as stack, torch.no_grad():
+@contextlib.contextmanager
+def counting_ops():
+    """Afterwards, the dict holds how often each op was called."""
+    counts = {}
+    with contextlib.ExitStack() as stack:
         spies = {
             name: stack.enter_context(mock.patch.object(nr, name, wraps=getattr(nr, name)))
             for name in OPS
         }
+        yield counts
+    counts |= {name: spy.call_count for name, spy in spies.items() if spy.called}
+
+
+def count_ops(model, *inputs, **options):
+    """Run a model once, and count the ops that it calls."""
+    with counting_ops() as counts, torch.no_grad():
         model(*inputs or [tokens()], **options)
-    return dict(+collections.Counter({name: spy.call_count for name, spy in spies.items()}))
+    return counts
+
+
+class _CustomOps(torch.utils._python_dispatch.TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.namespace == "numbarope"
+        return op(*args, **kwargs or {})
+
+
+def count_custom_ops(model, inputs):
+    """Run a model once, and count the calls of ours that torch sees."""
+    with torch.no_grad(), _CustomOps() as seen:
+        model(inputs)
+    return seen.count

@@ -29,7 +29,6 @@ _SETTINGS = {
     "mixtral": dict(num_local_experts=4),
     "phi3": dict(partial_rotary_factor=0.5),
     "gpt_oss": dict(num_local_experts=4),
-    "olmo2": dict(num_attention_heads=1),
     "deepseek_v3": dict(
         **_EXPERTS,
         n_routed_experts=4,

@@ -3,17 +3,10 @@
 import torch
 
 import numbarope as nr
+from numbarope._planning import table
 
 BASE = 100.0
-OPS = [
-    "rms_norm",
-    "add_rms_norm",
-    "rope",
-    "rope_qk",
-    "rms_norm_rope",
-    "rms_norm_rope_qk",
-    "transpose_heads",
-]
+OPS = table.op_names(differentiable=True)
 
 
 def random(*shape, dtype=torch.float32, seed=0):
@@ -23,16 +16,9 @@ def random(*shape, dtype=torch.float32, seed=0):
 
 def inputs_of(op, *, tokens=3, batch=2, width=64, dtype=torch.float32):
     """Leaves that require grad, in the order that `op` takes them. Heads are "bshd"."""
-    q, k, weight = (batch, tokens, 2, width), (batch, tokens, 1, width), (width,)
-    shapes = {
-        "rms_norm": [q, weight],
-        "add_rms_norm": [q, q, weight],
-        "rope": [q],
-        "rope_qk": [q, k],
-        "rms_norm_rope": [q, weight],
-        "rms_norm_rope_qk": [q, k, weight, weight],
-        "transpose_heads": [q],
-    }[op]
+    row = table.OPS[op]
+    shapes = [(batch, tokens, 1 if name == "k" else 2, width) for name in row.data]
+    shapes += [(width,)] * len(row.weights)
     return [
         random(*shape, dtype=dtype, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)
     ]
@@ -56,8 +42,11 @@ def in_torch(op, inputs, *, offset=0):
     if op == "add_rms_norm":
         summed = inputs[0] + inputs[1]
         return norm(summed, inputs[2]), summed
+    if op == "gated_rms_norm":
+        return (norm(inputs[0], inputs[2]) * torch.nn.functional.silu(inputs[1]),)
     if op == "transpose_heads":
         return (inputs[0].transpose(1, 2),)
+    assert table.OPS[op].rotates, f"Give {op} its formula in torch here."
     if "norm" in op:
         count = len(inputs) // 2
         inputs = [norm(x, weight) for x, weight in zip(inputs, inputs[count:], strict=False)]

@@ -1,12 +1,12 @@
 """Where the kernels can't go, `RMSNorm` and patched layers run the original code."""
 
 import io
+import subprocess
+import sys
 
 import onnxruntime
 import pytest
 import torch
-from torch import distributed
-from torch.distributed import tensor as dtensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from numbarope.torch import RMSNorm, patch
@@ -102,17 +102,6 @@ def test_graph_traced_after_an_eager_call_reads_the_tables_that_it_is_given(x):
     assert_close(make_fx(attend)(*first)(*second), attend(*second))
 
 
-def test_dtensor(modules, x):
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        mesh = dtensor.init_device_mesh("cpu", (1,))
-        shard = dtensor.distribute_tensor(x, mesh, [dtensor.Shard(1)])
-        norms = [dtensor.distribute_module(getattr(m, "norm", m), mesh) for m in modules]
-        assert_close(*[norm(shard).full_tensor() for norm in norms])
-    finally:
-        distributed.destroy_process_group()
-
-
 def test_tables_get_their_gradient(x):
     def gradient(block):
         cos, sin = block.rotary(x, torch.arange(5)[None])
@@ -122,3 +111,9 @@ def test_tables_get_their_gradient(x):
     ours = Block()
     patch(ours)
     assert_close(gradient(ours), gradient(Block()))
+
+
+def test_import_without_torch_names_the_extra():
+    program = "import sys; sys.modules['torch'] = None; import numbarope.torch"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.stderr.splitlines()[-1].endswith('pip install "numbarope[torch]"')

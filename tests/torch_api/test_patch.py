@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 
@@ -192,6 +193,26 @@ def test_hook_on_a_head_norm_sees_and_changes_its_real_result(family):
     assert_close(*logits)
 
 
+def test_pre_hook_on_a_head_norm_runs_once_and_the_norm_stays_fused():
+    logits, calls = [], []
+    for model in (tiny("qwen3"), patched("qwen3")):
+        norm = model.model.layers[1].self_attn.q_norm
+        norm.register_forward_pre_hook(lambda _, inputs: calls.append(1) or inputs[0] + 1)
+        logits.append(model(tokens()).logits)
+    assert calls == [1, 1]
+    assert_close(*logits)
+    assert count_ops(model) == FUSED_QWEN3
+
+
+def test_undo_leaves_nothing_among_the_globals_of_the_models_code():
+    model = tiny("granite")
+    scope = vars(inspect.getmodule(model))
+    gc.collect()
+    before = set(scope)
+    patch(model).undo()
+    assert set(scope) == before
+
+
 def test_head_norms_may_be_called_changed_and_replaced():
     models = patched("qwen3"), tiny("qwen3")
     x = random(3, 64)
@@ -253,6 +274,18 @@ def test_patched_model_compiles_whole_and_notices_undo():
     assert [code.count("ops.numbarope.") for code in graphs] == [sum(FUSED_QWEN3.values()), 0]
 
 
+@pytest.mark.parametrize("family", ["qwen3", "olmo2"])
+def test_attention_stays_fused_when_compiled_with_dynamic_shapes(family):
+    model, plain = patched(family).model, tiny(family).model
+    attention, graphs = compiled(model.layers[0].self_attn, dynamic=True)
+    for length in (5, 9):
+        x = random(2, length, 64)
+        arguments = x, model.rotary_emb(x, torch.arange(length)[None]), None
+        with torch.no_grad():
+            assert_close(attention(*arguments), plain.layers[0].self_attn(*arguments))
+    assert [code.count("ops.numbarope.") for code in graphs] == [1]
+
+
 def test_layers_compiled_one_by_one_use_their_own_weights():
     torch.compiler.reset()
     model = patched("qwen3")
@@ -278,6 +311,7 @@ def test_qwen3_follows_the_plain_loss_over_twenty_steps():
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_smollm2_writes_the_same_greedy_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

@@ -28,14 +28,10 @@ OPS_OF = {
     "gemma2": {"rms_norm": 9, "rope_qk": 2},
     "gemma3_text": {"rms_norm": 9, "rms_norm_rope_qk": 2},
     "gemma4_text": {"rms_norm": 11, "rms_norm_rope": 4},  # Q and K are rotated apart.
-    "olmo2": {"rms_norm": 9, "rope_qk": 2},  # QK-norm comes before the split into heads.
+    "olmo2": QWEN3_LIKE,  # QK-norm comes before the split into heads.
     "glm4": {"rms_norm": 9, "rope_qk": 2},  # Pairs are interleaved, and tables are not.
     "deepseek_v3": {"rms_norm": 9, "rope_qk": 2},  # It reads one pairing and writes the other.
-    "deepseek_v4": {
-        "rms_norm": 16,
-        "rope": 2,
-        "rms_norm_rope": 2,
-    },  # The last channels are rotated.
+    "deepseek_v4": {"rms_norm": 14, "rms_norm_rope": 4},  # It rotates the last channels.
     "llama4_text": {"rms_norm": 7, "rope_qk": 1},  # The table is complex.
     "cohere": {"rope_qk": 2},  # Its norms are LayerNorms.
 }

@@ -180,6 +180,15 @@ def keys_are_used_twice(self, hidden_states, position_embeddings, **_):
     return mix(self, q, (rotated + torch.tanh(k) + k.cos() + 2 * k) / 32)
 
 
+def input_of_the_norm_is_changed(self, hidden_states, position_embeddings, **_):
+    q, k = project(self, hidden_states)
+    normed = self.q_norm(q := q.detach()), self.k_norm(k)
+    if not torch.is_grad_enabled():
+        q.add_(1)
+    q, k = apply_rotary_pos_emb(*normed, *position_embeddings)
+    return mix(self, q, k)
+
+
 def tokens_before_heads(self, hidden_states, position_embeddings, **_):
     q, k = (x.transpose(1, 2) for x in project(self, hidden_states))
     q, k = apply_rotary_pos_emb(self.q_norm(q), self.k_norm(k), *position_embeddings, 2)
@@ -200,6 +209,7 @@ def other_arguments_for_long_inputs(self, hidden_states, position_embeddings, **
         (scaling_before_rope, "rope_qk", 2),
         (scaling_in_place, "rms_norm_rope_qk", 1),
         (norm_is_read_later, "rope_qk", 2),
+        (input_of_the_norm_is_changed, "rope_qk", 2),
         (keys_are_used_twice, "rms_norm_rope_qk", 2),
         (tokens_before_heads, "rms_norm_rope_qk", 2),
         (other_arguments_for_long_inputs, "rms_norm_rope_qk", 0),
@@ -210,6 +220,20 @@ def test_attention_is_fused_only_where_that_is_right(forward, op, calls, monkeyp
     model = tiny("qwen3")
     assert f"2 × Qwen3Attention: {op}" in patch_and_compare(model)
     assert count_ops(model).get(op, 0) == calls
+
+
+def test_head_norm_that_is_set_to_none_later_is_skipped(monkeypatch):
+    def forward(self, hidden_states, position_embeddings, **_):
+        q, k = project(self, hidden_states)
+        q = q if self.q_norm is None else self.q_norm(q)
+        return mix(self, *apply_rotary_pos_emb(q, self.k_norm(k), *position_embeddings))
+
+    monkeypatch.setattr(qwen3.Qwen3Attention, "forward", forward)
+    models = tiny("qwen3"), tiny("qwen3")
+    assert "rms_norm_rope_qk" in str(patch(models[0]))
+    for model in models:
+        model.model.layers[0].self_attn.q_norm = None
+    assert_close(*[model(tokens()).logits for model in models])
 
 
 def test_probes_neither_heed_nor_change_the_callers_state():

@@ -1,5 +1,7 @@
 """Whatever torch could lose track of is either right or refused."""
 
+import re
+import runpy
 import subprocess
 import sys
 
@@ -11,6 +13,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import numbarope as nr
+from numbarope._arrays import torch_private
+from numbarope._runtime import dispatch
+from support.entry import repeated_by_the_entry
 from support.torch_ops import BASE, OPS, assert_close, call, gradients, in_torch, inputs_of, random
 
 ROTARY = nr.Rotary(64, base=BASE)
@@ -141,6 +146,20 @@ def test_function_transforms_are_refused(transformed):
         transformed(random(2, 64))
 
 
+@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.func.grad, torch.vmap])
+def test_plain_tensors_inside_a_transform_give_their_result_on_every_call(transform):
+    x, positions = random(3, 2, 64), torch.tensor([4, 0, 2])
+
+    def total():
+        return nr.rms_norm_rope(x, None, ROTARY, layout="shd", positions=positions).sum()
+
+    expected = total()
+    dispatch.forget()
+    for _ in range(3):
+        assert transform(lambda one: (total() * one).sum())(torch.ones(1)) == expected
+        total()  # The compiled entry now knows the call.
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_jit_trace_is_refused():
     with pytest.raises(NotImplementedError, match=r"torch\.export"):
@@ -171,10 +190,54 @@ def test_subclass_with_its_own_memory_gets_its_gradient():
     assert_close(gradients([result], inputs), gradients(in_torch("rms_norm", inputs), inputs))
 
 
-def test_make_fx_records_the_kernel():
-    graph = make_fx(lambda x: nr.rms_norm(x))(random(2, 64))
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_the_kernel(pre_dispatch):
     other = random(2, 64, seed=1)
-    assert torch.equal(graph(other), nr.rms_norm(other))
+    expected = nr.rms_norm(other)  # The compiled entry now knows the call.
+    graph = make_fx(lambda x: nr.rms_norm(x), pre_dispatch=pre_dispatch)(random(2, 64))
+    assert torch.equal(graph(other), expected)
+
+
+def test_a_default_device_does_not_count_as_tracing():
+    x = random(2, 64)
+    with torch.device("cpu"):
+        repeated_by_the_entry(nr.rms_norm, x)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "ours", "needed"),
+    [
+        (torch._C, "_len_torch_dispatch_stack", "dispatch_modes", True),
+        (torch._C, "_is_tracing", "is_jit_tracing", True),
+        (torch._C, "_are_functorch_transforms_active", "inside_transform", True),
+        (torch._C, "_dispatch_has_kernel_for_dispatch_key", "has_kernel", False),
+        (torch.utils._pytree, "tree_map", "tree_map", False),
+        (torch._subclasses, "FakeTensor", "FakeTensor", False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_torch_without_a_private_name_works_or_names_its_version(
+    monkeypatch, owner, name, ours, needed
+):
+    with monkeypatch.context() as other_torch:
+        other_torch.delattr(owner, name)
+        monkeypatch.setattr(torch_private, ours, runpy.run_path(torch_private.__file__)[ours])
+    inputs = inputs_of("rms_norm")
+    if needed:
+        with pytest.raises(RuntimeError, match=f"{re.escape(torch.__version__)} has no .*{name}"):
+            nr.rms_norm(*inputs)
+    else:
+        assert_close(call("rms_norm", inputs, None), in_torch("rms_norm", inputs))
+
+
+def test_a_torch_that_cannot_tell_a_lazy_zero_still_gives_gradients(monkeypatch):
+    with monkeypatch.context() as other_torch:
+        other_torch.setattr(torch, "Tensor", type("Tensor", (), {}))
+        replacement = runpy.run_path(torch_private.__file__)["is_zero_tensor"]
+    monkeypatch.setattr(torch_private, "is_zero_tensor", replacement)
+    inputs = inputs_of("rms_norm")
+    found = gradients(call("rms_norm", inputs, None), inputs)
+    assert_close(found, gradients(in_torch("rms_norm", inputs), inputs))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -1,4 +1,7 @@
-"""Gradients of the gate, of grouped weights and of a float32 residual."""
+"""Gradients of gates, grouped weights, a float32 residual, and sandwich and shared norms."""
+
+import functools
+from fractions import Fraction
 
 import pytest
 import torch
@@ -50,3 +53,49 @@ def test_a_float32_residual_gets_a_float32_gradient(route):
         for op in (ours, plain)
     )
     torch.testing.assert_close(found, expected)
+
+
+def assert_first_and_second_derivatives(function, inputs):
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+def test_the_sigmoid_gate_has_derivatives(gate_first):
+    norm = functools.partial(nr.gated_rms_norm, gate_first=gate_first, activation="sigmoid")
+    assert_first_and_second_derivatives(norm, leaves((2, 3, 8), (2, 3, 8), (8,)))
+
+
+@pytest.mark.parametrize("results", [slice(None), slice(1), slice(1, 2)], ids=str)
+def test_a_sandwich_norm_has_derivatives_through_either_result(results):
+    def sandwich(x, residual, weight, x_weight):
+        options = dict(x_norm=True, x_weight=x_weight, x_scale=0.3, weight_offset=0.5)
+        return nr.add_rms_norm(x, residual, weight, **options)[results]
+
+    assert_first_and_second_derivatives(sandwich, leaves((3, 8), (3, 8), (8,), (8,)))
+    x, residual, weight, x_weight = leaves((3, 8), (3, 8), (8,), (8,))
+    frozen = [each.detach() for each in (x, residual, weight)]
+    assert torch.autograd.gradcheck(functools.partial(sandwich, *frozen), [x_weight])
+
+
+def test_a_scale_on_x_scales_only_its_gradient():
+    scaled = functools.partial(nr.add_rms_norm, x_scale=Fraction(1, 3))
+    assert_first_and_second_derivatives(scaled, leaves((3, 8), (3, 8), (8,)))
+
+
+@pytest.mark.parametrize("layout", ["shd", "hsd"])
+def test_the_norm_across_heads_has_derivatives(layout):
+    def fused(*given):
+        return nr.rms_norm_rope_qk(*given, nr.Rotary(8), layout=layout, across_heads=True)
+
+    shapes = [(3, 2, 8), (3, 1, 8)] if layout == "shd" else [(2, 3, 8), (1, 3, 8)]
+    assert_first_and_second_derivatives(fused, leaves(*shapes, (16,), (8,)))
+
+
+def test_a_weight_gets_its_gradient_through_a_reversed_numpy_k():
+    q, k, weight = leaves((3, 2, 8), (3, 1, 8), (8,))
+    found = []
+    for given in (k.detach().numpy()[::-1], k.flip(0)):
+        _, result = nr.rms_norm_rope_qk(q, given, None, weight, nr.Rotary(8), layout="shd")
+        found += torch.autograd.grad(result.sum(), weight)
+    torch.testing.assert_close(*found)

@@ -1,1 +1,1 @@
-"""The kernels. Each module's `build(variant)` closes over the variant and returns a kernel."""
+"""The `@njit` kernels. A step that takes a variant is compiled for it, with its options fixed."""

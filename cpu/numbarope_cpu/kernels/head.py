@@ -1,83 +1,287 @@
-"""The head kernel: optional norm, optional rotation and store, for up to three tensors."""
+"""Optional norm, optional rotation and store, for the heads of up to three tensors.
 
-from typing import Any
+A head has three segments: its pairs, and the channels in front of and behind them. It is read
+twice. Its squares are summed a batch of heads before it is stored, so that memory is read and
+written at an even pace.
+"""
 
-from numbarope_cpu.arguments import HeadPart
-from numbarope_cpu.kernels.calls import Kernel, kernel_of, least, read_index
-from numbarope_cpu.kernels.norm import bundle_scratch, measure_of
-from numbarope_cpu.kernels.pieces import gain_of, matrices_of, transform_of
-from numbarope_cpu.kernels.quantize import load_scale
-from numbarope_cpu.kernels.tiles import (
-    Span,
+from typing import NamedTuple
+
+from numbarope_cpu.kernels.indexing import (
+    Cursor,
     Tile,
-    prefetcher,
-    read_job,
-    span_at,
-    span_count,
-    spans_of,
-    walk,
+    cursor_at,
+    following,
+    head_place,
+    head_range,
+    least,
+    part_at,
+    place_of,
+    range_count,
+    target_range,
+    tile_at,
 )
-from numbarope_cpu.primitives.jit import Compiled, lru_cache, njit
-from numbarope_cpu.primitives.rows import every, skip
-from numbarope_cpu.primitives.scratch import free_scratch, get
-from numbarope_cpu.variants import HeadVariant, PartVariant, bundle_of
+from numbarope_cpu.kernels.norm import (
+    Weight,
+    inverse_rms,
+    load_gain,
+    normalize,
+    one_inverse_rms,
+    row_squares,
+    widen_gain,
+)
+from numbarope_cpu.kernels.quantize import load_scale, quantize
+from numbarope_cpu.kernels.reduce import add_block
+from numbarope_cpu.kernels.rotation import fill_angles, rotate
+from numbarope_cpu.layouts import Segment, Stored, VectorLayout
+from numbarope_cpu.params import HeadParams, HeadPart
+from numbarope_cpu.primitives.conversions import rounded
+from numbarope_cpu.primitives.jit import njit
+from numbarope_cpu.primitives.reductions import larger, largest_lane, narrowed_sum
+from numbarope_cpu.primitives.rows import (
+    Rows,
+    copy_bits,
+    pairs_of,
+    prefetch_row,
+    rows_at,
+    skip,
+    window,
+)
+from numbarope_cpu.primitives.scalars import rarely
+from numbarope_cpu.primitives.scratch import Workspace, new_sums, number_at, scratch
+from numbarope_cpu.primitives.vectors import filled
+from numbarope_cpu.variants import MAX_BATCH, HeadVariant, PartVariant
+
+# A larger gain times a cos could overflow where the result does not.
+_MAX_FOLDED_GAIN = 2.0**32
 
 
-def build(variant: HeadVariant) -> Kernel:
-    walk_tokens = walk(variant, _visitor_of)
+class Head(NamedTuple):
+    source: Rows
+    target: Rows
+    angles: Rows
+    """Its token's cos and sin, in two rows, or in four with the gains folded in."""
+    inv_rms: float
+    scale: float
 
-    @njit
-    def work(job: int, first: int, last: int) -> None:
-        walk_tokens(job, first, last, 0)
 
-    return kernel_of(work)
+class Weights(NamedTuple):
+    """A part's weight, in the form that each segment of a head reads it."""
+
+    front: Weight
+    whole: Weight
+    back: Weight
+    folded: bool
+    """Whether the gains of the pairs are in the angles already."""
 
 
-@lru_cache
-def _visitor_of(variant: PartVariant) -> Compiled:
-    data, cut, bundle = variant.data, variant.cut, bundle_of(variant)
-    norm = variant.weight is not None
-    has_matrices = norm and variant.pairs > 0
-    source_at = spans_of(data, cut)
-    target_at = spans_of(data._replace(dtype=variant.cache or data.dtype), cut)
-    new_gain, fill_gain = gain_of(variant, variant.pieces)
-    new_matrices, fill_matrices = matrices_of(variant)
-    measure, (_, new_inverses) = measure_of(cut), bundle_scratch(cut.arithmetic)
-    transform, (lead_of, fetch_ahead) = transform_of(variant), prefetcher(variant)
+class Sums(NamedTuple):
+    """The sums of squares of the heads that come next. A head's slot is used again after it."""
 
-    @njit
-    def visit(part: HeadPart, tile: Tile, angles: Any) -> None:
-        job, lead = read_job(tile.job), lead_of(part, part.source, tile)
-        gain, inverses, folded = new_gain(), new_inverses(), False
-        matrices = new_matrices() if has_matrices else angles
-        if norm:
-            fill_gain(part.weight, job.weight_offset, gain)
-        if has_matrices:
-            folded = fill_matrices(angles, tile.length, gain, matrices)
-        for nth in range(span_count(part, tile)):
-            span = span_at(part, tile, nth)
-            place = _place_of(job.slots, part, span)
-            source = source_at(part, part.source, span, False)
-            target = target_at(part, part.target, place, part.streaming)
-            matrix = every(matrices, span.token - tile.token, part.along_tokens)
-            for first in range(0, place.length, bundle):
-                count = least(bundle, span.length - first)
-                if norm:
-                    measure(skip(source, first), count, job.eps, inverses)
-                for row in range(first, first + count):
-                    fetch_ahead(lead, source, row)
-                    factors = get(inverses, row - first), gain, load_scale(part.scale, row)
-                    transform(source, target, row, matrix, factors, folded)
-        free_scratch()
-
-    return visit
+    squares: Rows
+    inverses: Rows
+    slots: int
+    slot: int
+    ahead: Cursor
+    unsummed: int
 
 
 @njit
-def _place_of(slots: Any, part: HeadPart, span: Span) -> Span:
-    """Where a span goes in the target. It has no rows if its token is padding."""
-    if not part.block_size:
-        return span
-    slot = read_index(slots, 0, 0, span.token)
-    length = span.length if slot >= 0 else 0
-    return Span(slot // part.block_size, slot % part.block_size, 0, length)
+def start_sums(stored: Stored, batch: int, part: HeadPart, tile: Tile, squares: Rows) -> Sums:
+    """Sum the first batch of a tile's heads."""
+    ahead, count = cursor_at(part, part.source, tile, 0), tile.length * part.heads
+    slots = least(batch, count)
+    for slot in range(slots):
+        head = rows_at((ahead.address, 0, part.source.strides.step, 0), stored)
+        squares[slot, 0], ahead = row_squares(stored.layout, head), following(ahead)
+    return Sums(squares, skip(squares, MAX_BATCH), slots, 0, ahead, count - slots)
+
+
+@njit
+def next_inverse_rms(stored: Stored, part: HeadPart, eps: float, sums: Sums) -> tuple[float, Sums]:
+    """That of the next head, in whose place the head a batch later is summed."""
+    squares, inverses, slots, slot, ahead, unsummed = sums
+    if slot == 0:
+        inverse_rms(squares, slots, stored.layout.inv_length, eps, inverses)
+    if unsummed > 0:
+        head = rows_at((ahead.address, 0, part.source.strides.step, 0), stored)
+        squares[slot, 0] = row_squares(stored.layout, head)
+    after = slot + 1 if slot + 1 < slots else 0
+    return number_at(inverses, slot), Sums(
+        squares, inverses, slots, after, following(ahead), unsummed - 1
+    )
+
+
+@njit
+def token_inverse_rms(layout: VectorLayout, heads: Rows, count: int, eps: float) -> float:
+    """That of all a token's heads together."""
+    pending, total = new_sums(layout), narrowed_sum(filled(layout, 0.0))
+    for head in range(count):
+        total = add_block(pending, head, count, row_squares(layout, skip(heads, head)))
+    return one_inverse_rms(layout, total, 1 / (count * layout.length), eps)
+
+
+@njit
+def own_weights(variant: PartVariant, weight: Weight, head: int) -> Weights:
+    """Across heads, each has its own row of the weight."""
+    rows, offset = skip(weight.rows, head), weight.offset
+    front, back = window(rows, variant.front), window(rows, variant.back)
+    return Weights(Weight(front, offset), Weight(rows, offset), Weight(back, offset), False)
+
+
+@njit
+def fold_gain(pairs: Segment, weight: Weight, angles: Rows, tokens: int, matrices: Rows) -> bool:
+    """Write each token's cos and sin times both gains of each pair, or times 1 if it can't."""
+    layout, weights, offset = pairs.layout, pairs_of(weight.rows, pairs), weight.offset
+    magnitudes = filled(layout, 0.0)
+    for pair in range(0, layout.length, layout.lanes):
+        a, b = weights[pair]
+        magnitudes = larger(magnitudes, larger(abs(a + offset), abs(b + offset)))
+    folds = largest_lane(magnitudes) < _MAX_FOLDED_GAIN
+    for pair in range(0, layout.length, layout.lanes):
+        a, b = weights[pair]
+        a, b = (a + offset, b + offset) if folds else (filled(layout, 1.0), filled(layout, 1.0))
+        for token in range(tokens):
+            cos, sin, matrix = angles[2 * token, pair], angles[2 * token + 1, pair], 4 * token
+            matrices[matrix, pair], matrices[matrix + 1, pair] = a * cos, a * sin
+            matrices[matrix + 2, pair], matrices[matrix + 3, pair] = b * cos, b * sin
+    return folds
+
+
+@njit
+def write_pairs(variant: PartVariant, head: Head, weight: Weight, folded: bool) -> None:
+    source, target = (
+        pairs_of(head.source, variant.rotating),
+        pairs_of(head.target, variant.rotating),
+    )
+    for pair in range(0, variant.pairs, variant.layout.lanes):
+        a, b = source[pair]
+        if variant.normalized:
+            a = rounded(a * head.inv_rms, variant.rounding)
+            b = rounded(b * head.inv_rms, variant.rounding)
+            if not folded:
+                of_a, of_b = pairs_of(weight.rows, variant.rotating)[pair]
+                a, b = a * (of_a + weight.offset), b * (of_b + weight.offset)
+        for_a = for_b = head.angles[0, pair], head.angles[1, pair]
+        if variant.folds_gain:
+            for_b = head.angles[2, pair], head.angles[3, pair]
+        a, b = rotate(a, b, for_a, for_b)
+        if variant.cache:
+            a, b = quantize(a, head.scale), quantize(b, head.scale)
+        target[pair] = a, b
+
+
+@njit
+def write_unrotated(variant: PartVariant, segment: Segment, head: Head, weight: Weight) -> None:
+    """`weight` is that of the segment."""
+    source, target = window(head.source, segment), window(head.target, segment)
+    for column in range(0, segment.layout.length, segment.layout.lanes):
+        if variant.normalized or variant.cache:
+            values = source[column]
+            if variant.normalized:
+                gain = load_gain(weight, 0, column)
+                values = normalize(values, head.inv_rms, gain, variant.rounding)
+            target[column] = quantize(values, head.scale) if variant.cache else values
+        else:
+            copy_bits(source, target, column)
+
+
+@njit
+def write_head(variant: PartVariant, head: Head, weights: Weights) -> None:
+    if variant.front.layout.length:
+        write_unrotated(variant, variant.front, head, weights.front)
+    if variant.pairs:
+        # Each call is compiled for its constant. A test inside the loop would cost a tenth.
+        if variant.folds_gain and rarely(not weights.folded):
+            write_pairs(variant, head, weights.whole, False)
+        else:
+            write_pairs(variant, head, weights.whole, variant.folds_gain)
+    if variant.back.layout.length:
+        write_unrotated(variant, variant.back, head, weights.back)
+
+
+@njit
+def segment_gain(segment: Segment, weight: Weight, gain: Rows) -> Weight:
+    return widen_gain(segment.layout, Weight(window(weight.rows, segment), weight.offset), gain)
+
+
+@njit
+def forward(
+    variant: PartVariant,
+    params: HeadParams,
+    part: HeadPart,
+    tile: Tile,
+    angles: Rows,
+    workspace: Workspace,
+) -> None:
+    """All the heads of one part of a tile."""
+    weight = Weight(rows_at(place_of(part.weight), variant.weight_rows), part.weight_offset)
+    folded = False
+    if not variant.normalized:
+        inv_rms = 1.0
+    if variant.shares_gain and variant.front.layout.length:
+        front = segment_gain(variant.front, weight, scratch(workspace, variant.areas.front_gain))
+    else:
+        front = weight
+    if variant.shares_gain and variant.back.layout.length:
+        back = segment_gain(variant.back, weight, scratch(workspace, variant.areas.back_gain))
+    else:
+        back = weight
+    if variant.folds_gain:
+        matrices = scratch(workspace, variant.areas.matrices)
+        folded, angles = (
+            fold_gain(variant.rotating, weight, angles, tile.length, matrices),
+            matrices,
+        )
+    if variant.shares_gain:
+        sums = start_sums(variant.data_rows, variant.batch, part, tile, new_sums(variant.layout))
+    fetched = cursor_at(
+        part, part.source, tile, part.heads if variant.across_heads else variant.rows_ahead
+    )
+
+    for nth in range(range_count(part, tile)):
+        heads = head_range(part, tile, nth)
+        places = target_range(params.slots, part, heads)
+        source = rows_at(head_place(part, part.source, heads, 0), variant.data_rows)
+        target = rows_at(head_place(part, part.target, places, part.streaming), variant.target_rows)
+        if variant.across_heads:
+            inv_rms = token_inverse_rms(variant.layout, source, places.length, params.eps)
+        # Padding is not stored, but the sums must keep their step.
+        for row in range(heads.length if variant.shares_gain else places.length):
+            prefetch_row(fetched.address, variant.data_rows)
+            fetched = following(fetched)
+            if variant.shares_gain:
+                inv_rms, sums = next_inverse_rms(variant.data_rows, part, params.eps, sums)
+            if places.length:
+                own_angles = skip(angles, (row if part.along_tokens else nth) * variant.angle_rows)
+                scale = (
+                    load_scale(part.scale, nth if part.along_tokens else row)
+                    if variant.cache
+                    else 1.0
+                )
+                head = Head(skip(source, row), skip(target, row), own_angles, inv_rms, scale)
+                if variant.across_heads:
+                    write_head(variant, head, own_weights(variant, weight, row))
+                else:
+                    write_head(variant, head, Weights(front, weight, back, folded))
+
+
+@njit
+def heads(
+    variant: HeadVariant, params: HeadParams, workspace: Workspace, first: int, last: int
+) -> None:
+    """`first` and `last` count the whole batch's tokens. Parts that differ have their own code."""
+    angles = scratch(workspace, variant.angle_area)
+    while first < last:
+        tile = tile_at(params, first, last, variant.first.tile)
+        if variant.first.pairs:
+            fill_angles(variant.angles, params.angles, tile, angles)
+        for index in range(params.parts):
+            part = part_at(params, index)
+            if variant.third and part.variant == 2:
+                forward(variant.third, params, part, tile, angles, workspace)
+            elif variant.second and part.variant == 1:
+                forward(variant.second, params, part, tile, angles, workspace)
+            else:
+                forward(variant.first, params, part, tile, angles, workspace)
+        first += tile.length

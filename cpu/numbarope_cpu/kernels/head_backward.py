@@ -1,80 +1,122 @@
-"""The gradients of the head kernel: the inverse rotation, then the norm's backward pass."""
+"""The gradients of norm and rotation over heads: the upstream rotates back, then passes the norm.
 
-from typing import Any
+A thread takes whole splits of the tokens, and writes one partial weight gradient for each.
+"""
 
-from numbarope_cpu.arguments import HeadPart
-from numbarope_cpu.kernels.calls import Kernel, kernel_of, least, share_of
-from numbarope_cpu.kernels.norm_backward import norm_backward_of, partials_of
-from numbarope_cpu.kernels.pieces import gain_of, transform_of
-from numbarope_cpu.kernels.tiles import (
+from numbarope_cpu.kernels.head import Head, Weights, write_head
+from numbarope_cpu.kernels.indexing import (
     Tile,
+    cursor_at,
+    following,
+    head_place,
+    head_range,
+    least,
+    locate,
     part_at,
-    prefetcher,
-    read_job,
-    span_at,
-    span_count,
-    spans_of,
-    walk,
+    place_of,
+    range_count,
+    split_range,
+    tile_at,
 )
-from numbarope_cpu.primitives.jit import Compiled, njit
-from numbarope_cpu.primitives.rows import every, skip, window
-from numbarope_cpu.primitives.scratch import free_scratch, scratch_of
-from numbarope_cpu.variants import HeadVariant, PartVariant, bundle_of
-
-
-def build(variant: HeadVariant) -> Kernel:
-    walk_tokens, (partial_at, clear) = walk(variant, _visitor_of), partials_of(variant.parts[0].cut)
-
-    @njit
-    def work(address: int, first_share: int, last_share: int) -> None:
-        job = read_job(address)
-        for share in range(first_share, last_share):
-            for index in range(job.parts):
-                partials = part_at(address, index).partials
-                clear(partial_at((partials.address, 0, 0, 0), share * partials.strides.inner), 1)
-            first, last = share_of(address, share, job.batch * job.tokens)
-            walk_tokens(address, first, last, share)
-
-    return kernel_of(work)
-
-
-def _visitor_of(variant: PartVariant) -> Compiled:
-    cut, bundle = variant.cut, bundle_of(variant)
-    rows_at, (lead_of, fetch_ahead) = spans_of(variant.data, cut), prefetcher(variant)
-    new_bundle, unpadded = scratch_of(cut, bundle), window(0, cut)
-    new_gain, fill_gain = gain_of(variant, (0, 0, variant.width))
-    rotate_back = transform_of(variant._replace(weight=None))
-    norm_backward, (partial_at, _) = norm_backward_of(variant, _store), partials_of(cut)
-
-    @njit
-    def visit(part: HeadPart, tile: Tile, angles: Any) -> None:
-        job, gain, rotated = read_job(tile.job), every(new_gain(), 0, 0), unpadded(new_bundle())
-        fill_gain(part.weight, job.weight_offset, gain)
-        partial = partial_at(
-            (part.partials.address, 0, 0, 0), tile.share * part.partials.strides.inner
-        )
-        leads = lead_of(part, part.source, tile), lead_of(part, part.upstream, tile)
-        for nth in range(span_count(part, tile)):
-            span = span_at(part, tile, nth)
-            source = rows_at(part, part.source, span, False)
-            upstream = rows_at(part, part.upstream, span, False)
-            target = rows_at(part, part.target, span, part.streaming)
-            matrix = every(angles, span.token - tile.token, part.along_tokens)
-            for first in range(0, span.length, bundle):
-                count, incoming = least(bundle, span.length - first), skip(upstream, first)
-                for row in range(count):
-                    fetch_ahead(leads[0], source, first + row)
-                    fetch_ahead(leads[1], upstream, first + row)
-                    rotate_back(
-                        incoming, rotated, row, skip(matrix, first), (1.0, gain, 1.0), False
-                    )
-                x, dx = skip(source, first), skip(target, first)
-                norm_backward(count, job.eps, x, rotated, (gain, -0.0), dx, partial)
-        free_scratch()
-
-    return visit
+from numbarope_cpu.kernels.norm import (
+    Weight,
+    clear_partials,
+    input_gradient,
+    inverse_rms,
+    load_gain,
+    mean_overlap,
+    row_squares,
+    widen_gain,
+)
+from numbarope_cpu.kernels.rotation import fill_angles
+from numbarope_cpu.params import HeadParams, HeadPart
+from numbarope_cpu.primitives.conversions import rounded
+from numbarope_cpu.primitives.jit import njit
+from numbarope_cpu.primitives.rows import Place, Rows, prefetch_row, rows_at, skip, window
+from numbarope_cpu.primitives.scratch import Workspace, new_sums, number_at, scratch
+from numbarope_cpu.primitives.vectors import fma
+from numbarope_cpu.variants import HeadVariant, PartVariant
 
 
 @njit
-def _store(target: Any, row: int, column: int, gradient: Any, norm: Any) -> None:
-    target[row, column] = gradient
+def partial_place(part: HeadPart, split: int) -> Place:
+    return locate(part.partials, 0, 0, split), 0, 0, 0
+
+
+@njit
+def backward(
+    variant: PartVariant,
+    params: HeadParams,
+    part: HeadPart,
+    tile: Tile,
+    angles: Rows,
+    workspace: Workspace,
+    split: int,
+) -> None:
+    """All the heads of one part of a tile."""
+    layout = variant.layout
+    weight = Weight(rows_at(place_of(part.weight), variant.weight_rows), part.weight_offset)
+    gain = widen_gain(layout, weight, scratch(workspace, variant.areas.gain))
+    partial = rows_at(partial_place(part, split), variant.partial_rows)
+    rotated = window(scratch(workspace, variant.areas.upstream), variant.whole)
+    squares, inverses = new_sums(layout), new_sums(layout)
+    next_source = cursor_at(part, part.source, tile, variant.rows_ahead)
+    next_upstream = cursor_at(part, part.upstream, tile, variant.rows_ahead)
+
+    for nth in range(range_count(part, tile)):
+        heads = head_range(part, tile, nth)
+        sources = rows_at(head_place(part, part.source, heads, 0), variant.data_rows)
+        upstream = rows_at(head_place(part, part.upstream, heads, 0), variant.data_rows)
+        target = rows_at(head_place(part, part.target, heads, part.streaming), variant.data_rows)
+        for first in range(0, heads.length, variant.batch):
+            source, count = skip(sources, first), least(variant.batch, heads.length - first)
+            for row in range(count):
+                prefetch_row(next_source.address, variant.data_rows)
+                prefetch_row(next_upstream.address, variant.data_rows)
+                next_source, next_upstream = following(next_source), following(next_upstream)
+                own_angles = skip(angles, 2 * (first + row if part.along_tokens else nth))
+                head = Head(skip(upstream, first + row), skip(rotated, row), own_angles, 1.0, 1.0)
+                write_head(variant.without_norm, head, Weights(gain, gain, gain, True))
+                squares[row, 0] = row_squares(layout, skip(source, row))
+            inverse_rms(squares, count, layout.inv_length, params.eps, inverses)
+
+            for row in range(count):
+                inv_rms = number_at(inverses, row)
+                overlap = mean_overlap(layout, source, rotated, gain, row, inv_rms)
+                for column in range(0, layout.length, layout.lanes):
+                    normalized, incoming = source[row, column] * inv_rms, rotated[row, column]
+                    gained = incoming * load_gain(gain, 0, column)
+                    result = input_gradient(normalized, gained, overlap, inv_rms)
+                    target[first + row, column] = result
+                    if part.partials.address:
+                        weighed = rounded(normalized, variant.rounding)
+                        partial[column] = fma(incoming, weighed, partial[column])
+
+
+@njit
+def heads(
+    variant: HeadVariant,
+    params: HeadParams,
+    workspace: Workspace,
+    first_split: int,
+    last_split: int,
+) -> None:
+    angles = scratch(workspace, variant.angle_area)
+    for split in range(first_split, last_split):
+        for index in range(params.parts):
+            part = part_at(params, index)
+            partial = rows_at(partial_place(part, split), variant.first.partial_rows)
+            clear_partials(variant.first.layout, partial, 1 if part.partials.address else 0)
+
+        first, last = split_range(params.work, split, params.batch * params.tokens)
+        while first < last:
+            tile = tile_at(params, first, last, variant.first.tile)
+            if variant.first.pairs:
+                fill_angles(variant.angles, params.angles, tile, angles)
+            for index in range(params.parts):
+                part = part_at(params, index)
+                if variant.second and part.variant == 1:
+                    backward(variant.second, params, part, tile, angles, workspace, split)
+                else:
+                    backward(variant.first, params, part, tile, angles, workspace, split)
+            first += tile.length

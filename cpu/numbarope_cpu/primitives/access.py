@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from numbarope_cpu.arguments import CACHE_LINE, MIN_STREAMED_BYTES
+from numbarope_cpu.params import CACHE_LINE, CACHED, MIN_STREAMED_BYTES, STREAMED
 from numbarope_cpu.primitives.vectors import I32, I64, shuffle
 
 
@@ -25,7 +25,7 @@ class Extent(NamedTuple):
     is_whole: Any
     """False at run time in that last extent."""
     alignment: int
-    """Of `pointer` and of the tail's bytes, whenever stores are streaming."""
+    """Of `pointer` and of the tail's bytes, whenever stores are `STREAMED`."""
     at_once: int
     """The lanes of one store. LLVM would spend an instruction on joining narrow registers."""
 
@@ -51,29 +51,44 @@ def load(builder: Any, extent: Extent) -> Any:
 def store(builder: Any, extents: Sequence[Extent], vectors: Sequence[Any], streaming: Any) -> None:
     """The extents differ only in place. Lanes past the row's end are dropped.
 
-    They share one test of `streaming` (see `Rows`): with a branch between them, the second
+    They share one test of `streaming` (see `RowsType`): with a branch between them, the second
     vector's operands would stay in registers, or spill, until the first is stored.
     """
     first = extents[0]
 
-    def store_each(count: int, streams: bool) -> None:
+    def store_each(count: int, streamed_alignment: int) -> None:
         for extent, bits in zip(extents, vectors, strict=True):
-            _store_one(builder, extent, shuffle(builder, bits, range(count)), streams)
+            _store_one(builder, extent, shuffle(builder, bits, range(count)), streamed_alignment)
+
+    def stream_each(count: int) -> None:
+        if first.alignment == MIN_STREAMED_BYTES:
+            store_each(count, MIN_STREAMED_BYTES)
+            return
+        with builder.if_else(_is(builder, streaming, STREAMED)) as (wide, narrow):
+            with wide:
+                store_each(count, first.alignment)
+            with narrow:
+                store_each(count, MIN_STREAMED_BYTES)
 
     def emit(count: int) -> None:
         if first.step is not None or first.alignment < MIN_STREAMED_BYTES:
-            store_each(count, streams=False)
+            store_each(count, 0)
             return
-        with builder.if_else(streaming) as (past_the_cache, through_it):
-            with past_the_cache:
-                store_each(count, streams=True)
-            with through_it:
-                store_each(count, streams=False)
+        with builder.if_else(_is(builder, streaming, CACHED)) as (through_the_cache, past_it):
+            with through_the_cache:
+                store_each(count, 0)
+            with past_it:
+                stream_each(count)
 
     _whole_or_tail(builder, first, emit)
 
 
-def _store_one(builder: Any, extent: Extent, bits: Any, streams: bool) -> None:
+def _is(builder: Any, streaming: Any, kind: int) -> Any:
+    return builder.icmp_signed("==", streaming, I64(kind))
+
+
+def _store_one(builder: Any, extent: Extent, bits: Any, streamed_alignment: int) -> None:
+    """With an alignment it streams, and LLVM cuts it into stores of at most that many bytes."""
     count, itemsize = bits.type.count, extent.element.width // 8
     if extent.step is not None:
         _each_element(
@@ -84,21 +99,22 @@ def _store_one(builder: Any, extent: Extent, bits: Any, streams: bool) -> None:
         piece = shuffle(builder, bits, range(first, min(first + extent.at_once, count)))
         pointer = builder.gep(extent.pointer, [I64(first * itemsize)])
         pointer = builder.bitcast(pointer, piece.type.as_pointer())
-        alignment = math.gcd(extent.alignment, first * itemsize) if streams else itemsize
+        alignment = (
+            math.gcd(streamed_alignment, first * itemsize) if streamed_alignment else itemsize
+        )
         instruction = builder.store(piece, pointer, align=alignment)
-        if streams:
+        if streamed_alignment:
             instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
-def prefetch(builder: Any, extent: Extent) -> None:
-    """Ask for the extent's cache lines. An address outside any array is harmless."""
-    kind = ir.FunctionType(ir.VoidType(), [extent.pointer.type, I32, I32, I32])
+def prefetch(builder: Any, pointer: Any, size: int) -> None:
+    """Ask for the cache lines of so many bytes. An address outside any array is harmless."""
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for offset in range(0, extent.lanes * extent.element.width // 8, CACHE_LINE):
-        read, every_level, data = I32(0), I32(3), I32(1)
-        builder.call(
-            function, [builder.gep(extent.pointer, [I64(offset)]), read, every_level, data]
-        )
+    read, every_level, data = I32(0), I32(3), I32(1)
+    with cgutils.for_range(builder, I64(-(-size // CACHE_LINE))) as loop:
+        line = builder.gep(pointer, [builder.mul(loop.index, I64(CACHE_LINE))])
+        builder.call(function, [line, read, every_level, data])
 
 
 def _whole_or_tail(builder: Any, extent: Extent, emit: Callable[[int], None]) -> None:

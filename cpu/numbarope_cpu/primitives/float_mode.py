@@ -13,7 +13,7 @@ _MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0
 """Its other bits only say which exceptions have occurred."""
 
 
-@intrinsic
+@intrinsic[int]
 def use_default_float_mode(typing: Any) -> Any:
     """Round to nearest and keep subnormals. Returns the mode that the thread had."""
 
@@ -25,7 +25,7 @@ def use_default_float_mode(typing: Any) -> Any:
     return types.int64(), emit
 
 
-@intrinsic
+@intrinsic[None]
 def restore_float_mode(typing: Any, mode: Any) -> Any:
     return types.none(types.int64), lambda _, builder, __, args: _write_unless_default(
         builder, args[0], args[0]

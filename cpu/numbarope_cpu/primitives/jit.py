@@ -1,107 +1,150 @@
 """The decorators that kernels and primitives are written with, and the way to machine code."""
 
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import config, extending, types
+from numba.core import compiler, untyped_passes
 
 from numbarope_cpu.primitives import ENTRY
+from numbarope_cpu.primitives.fixed import FixedType, FoldFixed
 
-Compiled = Callable[..., Any]
-"""A function that only compiled code can call."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
 
-
-lru_cache = functools.lru_cache(maxsize=64)
-"""For a function that makes a piece: kernels that need the same piece then compile it once."""
-
-
-def njit(function: Callable[..., Any]) -> Compiled:
-    """`numba.njit` for a piece of a kernel: always inlined, its closure's values constants."""
-    return _piece(function, pipeline())
+# Numba keeps what it made of each step for each variant, which is about 3 MB a kernel.
+MAX_REMEMBERED_KERNELS = 64
+_steps: list[Any] = []
+_kernel_numbers = itertools.count(1)
 
 
-def intrinsic(define: Callable[..., Any]) -> Compiled:
-    """A primitive: `define(typing_context, *types)` gives its signature and what emits its IR."""
-    primitive: Compiled = extending.intrinsic(define)
-    return primitive
+def njit(function: Function) -> Function:
+    """`numba.njit` for a step of a kernel. It is always inlined, and only kernels can call it."""
+    _steps.append(step := _step(function, pipeline()))
+    return cast("Function", step)
 
 
-def machine_code(kernel: Callable[..., int | None]) -> bytes:
-    """An object file in which `ENTRY` is `kernel` as a C function of 64-bit integers."""
+class intrinsic(Generic[T]):
+    """`@intrinsic[T]` makes a primitive that gives a `T` in a kernel.
+
+    It decorates `define(typing_context, *types)`, which gives the signature and what emits the IR.
+    """
+
+    def __new__(cls, define: Callable[..., Any]) -> "intrinsic[T]":
+        return cast("intrinsic[T]", extending.intrinsic(define))
+
+    def __call__(self, *args: Any) -> T:
+        raise TypeError("Only compiled code can call a primitive.")
+
+
+def machine_code(step: Any, *constants: object, unrolls: bool = False) -> bytes:
+    """An object file in which `ENTRY` is `step` as a C function of 64-bit integers.
+
+    The step's first arguments are not among them, but are fixed as `constants`. Unrolling more
+    loops takes LLVM half as long again.
+    """
     if config.DISABLE_JIT:
         raise RuntimeError("numbarope's kernels can't run with NUMBA_DISABLE_JIT set. Unset it.")
-    return _machine_code(kernel, pipeline())
+    if next(_kernel_numbers) % MAX_REMEMBERED_KERNELS == 0:
+        pipeline().forget(_steps)
+    return _machine_code(step, constants, pipeline(), unrolls)
 
 
 @functools.cache
-def pipeline() -> type | None:
-    """Our pipeline if it can compile a small kernel with this Numba, or None for Numba's own."""
+def pipeline() -> Any:
+    """Our short pipeline if it can compile a small kernel with this Numba, or else Numba's own."""
+    llvm.initialize_native_asmparser()  # Some conversions are inline assembly.
     try:
-        from numbarope_cpu.primitives.pipeline import PieceCompiler
+        from numbarope_cpu.primitives.pipeline import ShortCompiler
 
-        double = _piece(lambda value: 2 * value, PieceCompiler)
-        _machine_code(lambda value: double(value) if value else double(1), PieceCompiler)
-    except Exception:
-        return None
-    return PieceCompiler
-
-
-def _piece(function: Callable[..., Any], compiler: type | None) -> Compiled:
-    dispatcher = _configured(function, compiler)
-    if compiler:
-        # Numba would compile the piece again for each constant that it is called with.
-        resolve = dispatcher.get_call_template
-        dispatcher.get_call_template = lambda args, kws: resolve(
-            (*map(types.unliteral, args),), kws
+        double = _step(lambda value: 2 * value, ShortCompiler)
+        _machine_code(
+            _step(lambda value: double(value) if value else double(1), ShortCompiler),
+            (),
+            ShortCompiler,
         )
-    piece: Compiled = dispatcher
-    return piece
+    except Exception:
+        return StockCompiler
+    return ShortCompiler
 
 
-def _machine_code(kernel: Callable[..., int | None], compiler: type | None) -> bytes:
-    parameters = (types.int64,) * kernel.__code__.co_argcount
-    (result,) = _configured(parameters, compiler)(kernel).overloads.values()
-    module = llvm.parse_assembly(_entry_point(result))
-    module.link_in(llvm.parse_assembly(result.library.get_llvm_str()))
-    for function in module.functions:
-        if not function.is_declaration and function.name != ENTRY:
-            function.linkage = "internal"
+class StockCompiler(compiler.CompilerBase):  # type: ignore[misc]
+    """Numba's own passes, with the folding of fixed arguments."""
 
-    llvm.initialize_native_asmparser()
-    machine = result.library.codegen._tm
-    # The kernels bring their own SIMD. Only level 3 unrolls the loop over one head.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-    object_file: bytes = machine.emit_object(module)
-    return object_file
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(FoldFixed, untyped_passes.IRProcessing)
+        passes.finalize()
+        return [passes]
+
+    @staticmethod
+    def link_into(module: Any, library: Any) -> None:
+        module.link_in(llvm.parse_assembly(library.get_llvm_str()))
+
+    @staticmethod
+    def forget(steps: list[Any]) -> None:
+        """Numba's own engine never frees code."""
 
 
-def _configured(function_or_signature: Any, compiler: type | None) -> Any:
+def _step(function: Callable[..., Any], pipeline_class: type) -> Any:
     # NumPy's error model divides without raising, and with no runtime there is nothing to allocate
     # from. Kernels therefore call nothing in Numba, and their machine code stands alone.
-    return numba.njit(
-        function_or_signature,
-        pipeline_class=compiler,
+    dispatcher = numba.njit(
+        function,
+        pipeline_class=pipeline_class,
         forceinline=True,
         error_model="numpy",
         _nrt=False,
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
     )
+    if not config.DISABLE_JIT:
+        # Numba would compile the step again for each constant that it is called with.
+        resolve = dispatcher.get_call_template
+        dispatcher.get_call_template = lambda args, kws: resolve(
+            (*map(types.unliteral, args),), kws
+        )
+    return dispatcher
+
+
+def _machine_code(
+    step: Any, constants: tuple[object, ...], pipeline_class: Any, unrolls: bool = False
+) -> bytes:
+    words = (types.int64,) * (step.py_func.__code__.co_argcount - len(constants))
+    parameters = (*map(FixedType, constants), *words)
+    step.compile(parameters)
+    result = step.overloads[parameters]
+    module = llvm.parse_assembly(_entry_point(result))
+    pipeline_class.link_into(module, result.library)
+    for function in module.functions:
+        if not function.is_declaration and function.name != ENTRY:
+            function.linkage = "internal"
+
+    machine = result.library.codegen._tm
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3 if unrolls else 2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False  # The kernels bring their own.
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    object_file: bytes = machine.emit_object(module)
+    return object_file
 
 
 def _entry_point(result: Any) -> str:
     """IR that calls a compiled function, which can't raise, and returns its integer or 0."""
     context, signature, word = result.target_context, result.signature, ir.IntType(64)
+    nulls = [context.get_constant_null(each) for each in signature.args if each != types.int64]
     module = context.create_module(ENTRY)
-    entry = ir.Function(module, ir.FunctionType(word, [word] * len(signature.args)), ENTRY)
+    entry = ir.Function(
+        module, ir.FunctionType(word, [word] * (len(signature.args) - len(nulls))), ENTRY
+    )
     builder = ir.IRBuilder(entry.append_basic_block())
-    _, value = context.call_internal_no_propagate(builder, result.fndesc, signature, entry.args)
+    _, value = context.call_internal_no_propagate(
+        builder, result.fndesc, signature, [*nulls, *entry.args]
+    )
     builder.ret(value if value.type == word else word(0))
     return str(module)

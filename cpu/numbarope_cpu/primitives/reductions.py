@@ -6,8 +6,16 @@ from typing import Any
 from llvmlite import ir
 
 from numbarope_cpu.primitives.jit import intrinsic
-from numbarope_cpu.primitives.rows import Emitter, Rows
-from numbarope_cpu.primitives.vectors import I32, I64, Vector, call_llvm, halves, shuffle
+from numbarope_cpu.primitives.rows import Emitter, RowsType
+from numbarope_cpu.primitives.vectors import (
+    I32,
+    I64,
+    Vector,
+    VectorType,
+    call_llvm,
+    halves,
+    shuffle,
+)
 
 SQUARE = 8
 """`sum_each` takes this many rows of this many lanes."""
@@ -22,17 +30,17 @@ def _halved(builder: Any, vector: Any, combine: Callable[[Any, Any], Any], lanes
     return vector
 
 
-@intrinsic
+@intrinsic[Vector]
 def narrowed_sum(typing: Any, vector: Any) -> Any:
     """`SQUARE` lanes with the same sum."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _halved(builder, args[0], builder.fadd, SQUARE)
 
-    return Vector(vector.element, SQUARE)(vector), emit
+    return VectorType(vector.element, SQUARE)(vector), emit
 
 
-@intrinsic
+@intrinsic[float]
 def sum_lanes(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_element(_halved(builder, args[0], builder.fadd, 1), I32(0))
@@ -40,8 +48,8 @@ def sum_lanes(typing: Any, vector: Any) -> Any:
     return vector.scalar(vector), emit
 
 
-@intrinsic
-def sum_each(typing: Any, rows: Rows) -> Any:
+@intrinsic[Vector]
+def sum_each(typing: Any, rows: RowsType) -> Any:
     """The sum of each of `SQUARE` rows, in a third of the instructions of a `sum_lanes` each."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -65,13 +73,13 @@ def _larger(builder: Any, first: Any, second: Any) -> Any:
     return builder.bitcast(call_llvm(builder, "smax", bits), first.type)
 
 
-@intrinsic
+@intrinsic[Vector]
 def larger(typing: Any, first: Any, second: Any) -> Any:
     """Of two vectors of magnitudes. NaN is the largest."""
     return first(first, second), lambda context, builder, _, args: _larger(builder, *args)
 
 
-@intrinsic
+@intrinsic[float]
 def largest_lane(typing: Any, magnitudes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         largest = _halved(builder, args[0], lambda *both: _larger(builder, *both), 1)

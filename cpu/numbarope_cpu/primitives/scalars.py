@@ -1,20 +1,23 @@
 """Reading and writing a kernel's arguments, and the counters that threads share."""
 
+import math
 import typing as hints
-from typing import Any
+from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from numbarope_cpu.primitives.features import is_arm
-from numbarope_cpu.primitives.jit import Compiled, intrinsic
+from numbarope_cpu.primitives.jit import intrinsic
 from numbarope_cpu.primitives.vectors import I32, I64
+
+T = TypeVar("T")
 
 _SCALARS = {int: types.int64, float: types.float64}
 
 
-def reader_of(record: type) -> Compiled:
+def reader_of(record: type[T]) -> intrinsic[T]:
     """Makes `read(address)` for an int, or for a named tuple of ints, floats and such tuples."""
     kind = _numba_type(record)
 
@@ -34,7 +37,7 @@ def _numba_type(record: type) -> Any:
 read_int64 = reader_of(int)
 
 
-@intrinsic
+@intrinsic[int]
 def read_uint32(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.zext(builder.load(builder.inttoptr(args[0], I32.as_pointer())), I64)
@@ -42,7 +45,7 @@ def read_uint32(typing: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-@intrinsic
+@intrinsic[float]
 def read_float32(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], ir.FloatType().as_pointer()))
@@ -50,7 +53,7 @@ def read_float32(typing: Any, address: Any) -> Any:
     return types.float32(types.int64), emit
 
 
-@intrinsic
+@intrinsic[None]
 def write_float32(typing: Any, address: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[1], builder.inttoptr(args[0], ir.FloatType().as_pointer()))
@@ -58,7 +61,23 @@ def write_float32(typing: Any, address: Any, value: Any) -> Any:
     return types.none(types.int64, types.float32), emit
 
 
-@intrinsic
+@intrinsic[float]
+def write_exponent(typing: Any, address: Any, value: Any) -> Any:
+    """Round a float32 up to a power of two, or to NaN. Store it in one byte, and return it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.and_(builder.bitcast(args[1], I32), I32(0x7FFFFFFF))
+        exponent = builder.lshr(builder.add(bits, I32(0x7FFFFF)), I32(23))
+        is_finite, byte = builder.icmp_unsigned("<", exponent, I32(255)), ir.IntType(8)
+        code = builder.select(is_finite, builder.trunc(exponent, byte), byte(-1))
+        builder.store(code, builder.inttoptr(args[0], byte.as_pointer()))
+        power = builder.bitcast(builder.shl(exponent, I32(23)), args[1].type)
+        return builder.select(is_finite, power, args[1].type(math.nan))
+
+    return types.float32(types.int64, types.float32), emit
+
+
+@intrinsic[bool]
 def rarely(typing: Any, condition: Any) -> Any:
     """`condition`, with the hint to keep what it guards out of the usual path."""
 
@@ -70,7 +89,7 @@ def rarely(typing: Any, condition: Any) -> Any:
     return types.boolean(types.boolean), emit
 
 
-@intrinsic
+@intrinsic[int]
 def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     """Add to a shared counter, and return what it held."""
 
@@ -81,7 +100,19 @@ def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64), emit
 
 
-@intrinsic
+@intrinsic[bool]
+def exchange_zero(typing: Any, address: Any, value: Any) -> Any:
+    """Set a shared counter if it is still 0, and return whether it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], I64.as_pointer())
+        outcome = builder.cmpxchg(counter, I64(0), args[1], "acq_rel", "acquire")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(types.int64, types.int64), emit
+
+
+@intrinsic[int]
 def poll(typing: Any, address: Any) -> Any:
     """Read a shared counter, in a loop that waits for it."""
 
@@ -97,7 +128,7 @@ def poll(typing: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-@intrinsic
+@intrinsic[None]
 def finish_stores(typing: Any) -> Any:
     """Order streaming stores before whatever this thread writes next."""
     return types.none(), lambda _, builder, *__: _on_x86(builder, "llvm.x86.sse.sfence")

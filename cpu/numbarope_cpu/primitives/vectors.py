@@ -6,14 +6,14 @@ vector's element type, so a Python float never promotes float32 arithmetic to fl
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from numbarope_cpu.primitives.jit import Compiled, intrinsic
+from numbarope_cpu.primitives.jit import intrinsic
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 _ELEMENTS = {
@@ -25,7 +25,31 @@ _ELEMENTS = {
 }
 
 
-class Vector(types.Type):  # type: ignore[misc]
+class Vector(Protocol):
+    """What a kernel can do with a vector. An operand may be another of its type, or a number."""
+
+    def __add__(self, other: "Vector | float") -> "Vector": ...
+    def __sub__(self, other: "Vector | float") -> "Vector": ...
+    def __mul__(self, other: "Vector | float") -> "Vector": ...
+    def __truediv__(self, other: "Vector | float") -> "Vector": ...
+    def __rtruediv__(self, other: float) -> "Vector": ...
+    def __and__(self, other: int) -> "Vector": ...
+    def __lshift__(self, other: int) -> "Vector": ...
+    def __rshift__(self, other: int) -> "Vector": ...
+    def __lt__(self, other: "Vector | float") -> "Vector": ...
+    def __eq__(self, other: object) -> "Vector": ...  # type: ignore[override]
+    def __neg__(self) -> "Vector": ...
+    def __abs__(self) -> "Vector": ...
+
+
+class ByDtype(NamedTuple):
+    """A constant that depends on the arithmetic's dtype."""
+
+    float32: Any
+    float64: Any
+
+
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, element: str, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         self.scalar = getattr(types, element)
@@ -33,7 +57,7 @@ class Vector(types.Type):  # type: ignore[misc]
         super().__init__(f"Vector({element}, {lanes})")
 
 
-register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
 
 
 def shuffle(builder: Any, first: Any, lanes: Sequence[int], second: Any = None) -> Any:
@@ -52,9 +76,9 @@ def joined(builder: Any, first: Any, second: Any) -> Any:
     return shuffle(builder, first, range(2 * first.type.count), second)
 
 
-def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: VectorType) -> Any:
     """`value` itself, or a scalar in every lane."""
-    if isinstance(given, Vector):
+    if isinstance(given, VectorType):
         return value
     scalar = context.cast(builder, value, given, vector.scalar)
     single = builder.insert_element(ir.Constant(vector.llvm, None), scalar, I32(0))
@@ -62,7 +86,7 @@ def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vector
 
 
 def _vector_among(*operands: Any) -> Any:
-    return next((operand for operand in operands if isinstance(operand, Vector)), None)
+    return next((operand for operand in operands if isinstance(operand, VectorType)), None)
 
 
 def _operands(context: Any, builder: Any, kinds: Sequence[Any], args: Sequence[Any]) -> list[Any]:
@@ -86,7 +110,7 @@ def _define_operator(function: Any, on_floats: str | None, on_integers: str | No
 
     def result_type(left: Any, right: Any) -> Any:
         vector = _vector_among(left, right)
-        return Vector("boolean", vector.lanes) if vector and compares else vector
+        return VectorType("boolean", vector.lanes) if vector and compares else vector
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         operands = _operands(context, builder, signature.args, args)
@@ -99,7 +123,11 @@ def _define_operator(function: Any, on_floats: str | None, on_integers: str | No
         return getattr(builder, str(instruction))(*operands)
 
     type_callable(function)(lambda _: result_type)
-    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    for operands in (
+        (VectorType, VectorType),
+        (VectorType, types.Number),
+        (types.Number, VectorType),
+    ):
         lower_builtin(function, *operands)(emit)
 
 
@@ -115,11 +143,11 @@ _define_operator(operator.eq, "==", "==")
 
 for _function in (operator.neg, abs):
     type_callable(_function)(lambda _: lambda value: _vector_among(value))
-lower_builtin(operator.neg, Vector)(lambda context, builder, _, args: builder.fneg(args[0]))
-lower_builtin(abs, Vector)(lambda context, builder, _, args: call_llvm(builder, "fabs", args))
+lower_builtin(operator.neg, VectorType)(lambda context, builder, _, args: builder.fneg(args[0]))
+lower_builtin(abs, VectorType)(lambda context, builder, _, args: call_llvm(builder, "fabs", args))
 
 
-@intrinsic
+@intrinsic[Vector]
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once on every CPU that can."""
 
@@ -129,12 +157,12 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     return a(a, b, c), emit
 
 
-@intrinsic
+@intrinsic[Vector]
 def sqrt(typing: Any, vector: Any) -> Any:
     return vector(vector), lambda context, builder, _, args: call_llvm(builder, "sqrt", args)
 
 
-@intrinsic
+@intrinsic[Vector]
 def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` in the lanes where `condition`, of booleans or integers, is not zero."""
 
@@ -145,55 +173,57 @@ def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return _vector_among(chosen, otherwise)(condition, chosen, otherwise), emit
 
 
-def filled(element: str, lanes: int) -> Compiled:
-    """Makes a function that gives a vector with one number in every lane."""
-    vector = Vector(element, lanes)
+@intrinsic[Vector]
+def filled(typing: Any, layout: Any, number: Any) -> Any:
+    """One of the layout's vectors, with `number` in every lane."""
+    vector = VectorType(layout.value.arithmetic, layout.value.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return as_vector(context, builder, args[0], signature.args[0], vector)
+        return as_vector(context, builder, args[1], number, vector)
 
-    return intrinsic(lambda typing, number: (vector(number), emit))
-
-
-def conversion_to(element: str) -> Compiled:
-    """Makes a function from integers to the nearest floats, or from int64 to its low int32."""
-
-    def define(typing: Any, integers: Any) -> Any:
-        result, instruction = Vector(element, integers.lanes), "sitofp"
-        if element == "int32":
-            instruction = "trunc"
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(args[0], result.llvm)
-
-        return result(integers), emit
-
-    return intrinsic(define)
+    return vector(layout, number), emit
 
 
-def polynomial(coefficients: Sequence[float]) -> Compiled:
-    """Makes a function that evaluates this polynomial, constant term first, by Horner's rule."""
-
-    def define(typing: Any, x: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            *lower, total = (ir.Constant(x.llvm, coefficient) for coefficient in coefficients)
-            for coefficient in reversed(lower):
-                total = call_llvm(builder, "fmuladd", [total, args[0], coefficient])
-            return total
-
-        return x(x), emit
-
-    return intrinsic(define)
+@intrinsic[Vector]
+def constant(typing: Any, like: Any, by_dtype: Any) -> Any:
+    """A vector of the type of `like`, with a fixed `ByDtype` in every lane."""
+    number = getattr(by_dtype.value, like.element)
+    return like(like, by_dtype), lambda *_: ir.Constant(like.llvm, number)
 
 
-@intrinsic
-def shift_bits(typing: Any, floats: Any, count: Any) -> Any:
-    """The floats whose bits are those of `floats`, moved `count` places up."""
-    integers = Vector(floats.element.replace("float", "int"), floats.lanes)
+@intrinsic[Vector]
+def converted(typing: Any, integers: Any, dtype: Any) -> Any:
+    """Integers as the nearest floats of a fixed dtype, or as their low "int32"."""
+    result = VectorType(dtype.value, integers.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        places = as_vector(context, builder, args[1], count, integers)
-        bits = builder.shl(builder.bitcast(args[0], integers.llvm), places)
+        convert = builder.trunc if dtype.value == "int32" else builder.sitofp
+        return convert(args[0], result.llvm)
+
+    return result(integers, dtype), emit
+
+
+@intrinsic[Vector]
+def polynomial(typing: Any, x: Any, series: Any) -> Any:
+    """By Horner's rule. `series` is a fixed `ByDtype` of coefficients, the constant term first."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        *lower, total = (ir.Constant(x.llvm, each) for each in getattr(series.value, x.element))
+        for coefficient in reversed(lower):
+            total = call_llvm(builder, "fmuladd", [total, args[0], coefficient])
+        return total
+
+    return x(x, series), emit
+
+
+@intrinsic[Vector]
+def power_of_two(typing: Any, floats: Any) -> Any:
+    """The powers of two whose biased exponents are the low bits of `floats`."""
+    integers = VectorType(floats.element.replace("float", "int"), floats.lanes)
+    fraction_bits = ir.Constant(integers.llvm, 52 if floats.element == "float64" else 23)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.shl(builder.bitcast(args[0], integers.llvm), fraction_bits)
         return builder.bitcast(bits, floats.llvm)
 
-    return floats(floats, count), emit
+    return floats(floats), emit

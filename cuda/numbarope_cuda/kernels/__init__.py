@@ -1,1 +1,1 @@
-"""The `cuda.jit` kernels. Each takes a job, and is compiled for its types and fixed numbers."""
+"""The `cuda.jit` kernels. Each is compiled for the types and fixed numbers of its params."""

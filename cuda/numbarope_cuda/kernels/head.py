@@ -7,8 +7,7 @@ pairs need no shuffle, and working in place has no race.
 import numpy as np
 from numba import cuda
 
-from numbarope_cuda.jobs import Angles, Channels, Format, HeadJob, HeadPart, Norm, Pages, Tokens
-from numbarope_cuda.kernels.lines import (
+from numbarope_cuda.kernels.indexing import (
     block_number,
     locate,
     member_number,
@@ -20,11 +19,23 @@ from numbarope_cuda.kernels.lines import (
 from numbarope_cuda.kernels.norm import gain_of, inverse_rms, normalize, sum_of_squares
 from numbarope_cuda.kernels.quantize import load_scale, quantize
 from numbarope_cuda.kernels.rotation import Token, angles_of, read_index, rotate, start_angles
+from numbarope_cuda.params import (
+    Across,
+    Angles,
+    Channels,
+    Format,
+    HeadParams,
+    HeadPart,
+    Norm,
+    Pages,
+    Tokens,
+)
 from numbarope_cuda.primitives.formats import vector_length, widen
 from numbarope_cuda.primitives.indexing import Vectors, unravel, vectors_in
 from numbarope_cuda.primitives.memory import load
 from numbarope_cuda.primitives.threads import start_loads
 from numbarope_cuda.primitives.toolchain import device_function
+from numbarope_cuda.primitives.values import Values
 
 
 @device_function
@@ -115,12 +126,86 @@ def forward(part: HeadPart, block: int, tokens: Tokens, angles: Angles, pages: P
 
 
 @cuda.jit
-def heads(job: HeadJob) -> None:
+def heads(params: HeadParams) -> None:
     """A block works on one part only, so each part has code of its own."""
-    block, (first, second, third) = block_number(), job.parts
+    block, (first, second, third) = block_number(), params.parts
     if block < first.blocks:
-        forward(first, block, job.tokens, job.angles, job.pages)
+        forward(first, block, params.tokens, params.angles, params.pages)
     elif (block := block - first.blocks) < second.blocks:
-        forward(second, block, job.tokens, job.angles, job.pages)
+        forward(second, block, params.tokens, params.angles, params.pages)
     elif (block := block - second.blocks) < third.blocks:
-        forward(third, block, job.tokens, job.angles, job.pages)
+        forward(third, block, params.tokens, params.angles, params.pages)
+
+
+@device_function
+def load_head(
+    part: HeadPart, across: Across, token: Token, head: int, vectors: Vectors
+) -> tuple[Values, Values, float]:
+    """A head, its own weight and its scale. A team with no head gets zeros."""
+    present = head < part.heads
+    stored = load(locate(part.source, (token.batch, token.number, head), present), vectors)
+    weight = load(moved(part.weight, head * across.weight_stride, present), vectors)
+    return stored, weight, load_scale(part.scale, head if present else 0)
+
+
+@device_function
+def forward_across(
+    part: HeadPart, across: Across, block: int, tokens: Tokens, angles: Angles, pages: Pages
+) -> None:
+    """A block takes one token, and a team one head. Only heads past the teams are read twice."""
+    norm, member = part.norm, member_number(part.norm.team)
+    token, head = token_and_head(block, 0, tokens)[0], team_number(norm.team)
+    vectors = head_vectors(part.channels, norm)
+    rotating = member < part.channels.rotating_members
+
+    stored, weight, scale = load_head(part, across, token, head, vectors)
+    if part.paged:
+        slot = read_index(pages.slots, 0, token)
+    if rotating:
+        started = start_angles(angles, token, member)
+    start_loads(part.source.first.address)
+
+    if rotating:
+        cos, sin = angles_of(angles, started, token, member)
+    squares, later = sum_of_squares(widen(stored)), head + norm.team.per_block
+    while across.loops and later < part.heads:
+        source = locate(part.source, (token.batch, token.number, later), True)
+        squares += sum_of_squares(widen(load(source, vectors)))
+        later += norm.team.per_block
+    inv_rms = inverse_rms(squares, across.norm, 0)
+
+    batch, number = token.batch, token.number
+    if part.paged:
+        if np.uint64(slot) >= np.uint64(pages.capacity):
+            return
+        batch, number = unravel(slot, (pages.block_size,))
+    while head < part.heads:
+        values = normalize(widen(stored), inv_rms, gain_of(weight, norm), norm)
+        if rotating:
+            values = rotate(values, cos, sin, angles.interleaved)
+        target = locate(part.target, (batch, number, head), True)
+        write(target, vectors, quantize(values, scale) if part.scale.given else values)
+        if not across.loops:
+            return
+        head += norm.team.per_block
+        stored, weight, scale = load_head(part, across, token, head, vectors)
+
+
+@device_function
+def forward_either(part: HeadPart, across: Across, block: int, params: HeadParams) -> None:
+    if across.wanted:
+        forward_across(part, across, block, params.tokens, params.angles, params.pages)
+    else:
+        forward(part, block, params.tokens, params.angles, params.pages)
+
+
+@cuda.jit
+def heads_across(params: HeadParams, across: tuple[Across, Across, Across]) -> None:
+    """`heads`, for a call in which the heads of Q, and those of K, share one norm."""
+    block, (first, second, third) = block_number(), params.parts
+    if block < first.blocks:
+        forward_either(first, across[0], block, params)
+    elif (block := block - first.blocks) < second.blocks:
+        forward_either(second, across[1], block, params)
+    elif (block := block - second.blocks) < third.blocks:
+        forward_either(third, across[2], block, params)

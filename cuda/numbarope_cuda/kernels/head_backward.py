@@ -1,13 +1,12 @@
 """The gradients of norm and rotation over heads: the upstream rotates back, then passes the norm.
 
-A block takes one share of a part's teams, and writes one partial weight gradient.
+A block takes one split of a part's teams, and writes one partial weight gradient.
 """
 
 from numba import cuda
 
-from numbarope_cuda.jobs import Angles, HeadJob, HeadPart, Tokens
 from numbarope_cuda.kernels.head import head_vectors, token_and_head
-from numbarope_cuda.kernels.lines import block_number, locate, member_number, team_number, write
+from numbarope_cuda.kernels.indexing import block_number, locate, member_number, team_number, write
 from numbarope_cuda.kernels.norm import (
     before_weight,
     input_gradient,
@@ -16,8 +15,9 @@ from numbarope_cuda.kernels.norm import (
     mean_overlap,
     sum_of_squares,
 )
+from numbarope_cuda.kernels.reduce import write_block_sum
 from numbarope_cuda.kernels.rotation import Token, angles_of, rotate, start_angles
-from numbarope_cuda.kernels.teams import write_block_sum
+from numbarope_cuda.params import Angles, HeadParams, HeadPart, Tokens
 from numbarope_cuda.primitives.formats import widen
 from numbarope_cuda.primitives.indexing import Vectors
 from numbarope_cuda.primitives.memory import filled, load
@@ -34,14 +34,14 @@ def load_head(part: HeadPart, token: Token, head: int, vectors: Vectors) -> tupl
 
 
 @device_function
-def backward(part: HeadPart, share: int, tokens: Tokens, angles: Angles) -> None:
+def backward(part: HeadPart, split: int, tokens: Tokens, angles: Angles) -> None:
     norm, per_token, member = part.norm, 1 << part.per_token_bits, member_number(part.norm.team)
     vectors = head_vectors(part.channels, norm)
     rotating = member < part.channels.rotating_members
     gain = load_gain(part.weight, vectors, norm)
     partial = filled(part.weight, vectors, 0)
 
-    first_team = share * norm.team.per_block
+    first_team = split * norm.team.per_block
     while first_team < tokens.total * per_token:
         team = first_team + team_number(norm.team)
         token, head = token_and_head(team, part.per_token_bits, tokens)
@@ -67,13 +67,13 @@ def backward(part: HeadPart, share: int, tokens: Tokens, angles: Angles) -> None
         first_team += part.blocks * norm.team.per_block
 
     if part.partials.first.present:
-        write_block_sum(locate(part.partials, (share,), True), vectors, partial, norm)
+        write_block_sum(locate(part.partials, (split,), True), vectors, partial, norm)
 
 
 @cuda.jit
-def heads(job: HeadJob) -> None:
-    block, (first, second, _) = block_number(), job.parts
+def heads(params: HeadParams) -> None:
+    block, (first, second, _) = block_number(), params.parts
     if block < first.blocks:
-        backward(first, block, job.tokens, job.angles)
+        backward(first, block, params.tokens, params.angles)
     elif block - first.blocks < second.blocks:
-        backward(second, block - first.blocks, job.tokens, job.angles)
+        backward(second, block - first.blocks, params.tokens, params.angles)

@@ -1,12 +1,13 @@
 """RMSNorm, the gate and their gradients, on the values that one thread holds."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from numbarope_cuda.jobs import Line, Norm
-from numbarope_cuda.kernels.teams import team_sum
+from numbarope_cuda.kernels.reduce import team_sum
+from numbarope_cuda.params import Line, Norm
 from numbarope_cuda.primitives.formats import narrow, widen
 from numbarope_cuda.primitives.indexing import Vectors
 from numbarope_cuda.primitives.lanes import by_lane
@@ -65,16 +66,15 @@ def input_gradient(normalized: Values, gained: Values, overlap: float, inv_rms: 
     return fma(normalized, -overlap, gained) * inv_rms
 
 
-@by_lane
-def silu(arithmetic: str) -> Callable[[float], tuple[float, float]]:
-    """`gate * sigmoid(gate)`, and its slope."""
+@functools.cache
+def _decay_in(arithmetic: str) -> Callable[[float], float]:
     real = np.dtype(arithmetic).type
     # Within ln 2 / 2 of zero, this many terms of Taylor's series leave under half an ulp.
     count = 14 if arithmetic == "float64" else 8
     terms = tuple(real(1 / math.factorial(n)) for n in reversed(range(count)))
     vanishing = real((1 - np.finfo(real).minexp) * math.log(2))
     log2_e, ln2_high, ln2_low = real(1 / math.log(2)), real(_LN2_HIGH), real(_LN2_LOW)
-    one, half = real(1), real(0.5)
+    half = real(0.5)
 
     @device_function
     def decay(size: float) -> float:
@@ -88,6 +88,15 @@ def silu(arithmetic: str) -> Callable[[float], tuple[float, float]]:
         result: float = series * power_of_two(series, -halvings)
         return result
 
+    return decay
+
+
+@by_lane
+def silu(arithmetic: str) -> Callable[[float], tuple[float, float]]:
+    """`gate * sigmoid(gate)`, and its slope."""
+    real, decay = np.dtype(arithmetic).type, _decay_in(arithmetic)
+    one, half = real(1), real(0.5)
+
     @device_function
     def of_one(gate: float) -> tuple[float, float]:
         # exp(-|gate|) is subnormal long before its product with the gate is, so it comes in halves.
@@ -98,5 +107,19 @@ def silu(arithmetic: str) -> Callable[[float], tuple[float, float]]:
             return value, fma(gate, high, one) * root * (root * high)
         value = gate * high
         return value, fma(value * root, root, one) * high
+
+    return of_one
+
+
+@by_lane
+def sigmoid(arithmetic: str) -> Callable[[float], tuple[float, float]]:
+    """`1 / (1 + exp(-gate))`, and its slope."""
+    one, decay = np.dtype(arithmetic).type(1), _decay_in(arithmetic)
+
+    @device_function
+    def of_one(gate: float) -> tuple[float, float]:
+        small = decay(abs(gate)) if gate == gate else gate
+        high = reciprocal(small + one)
+        return small * high if gate < 0 else high, small * high * high
 
     return of_one

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from numbarope_cuda.jobs import Scale
+from numbarope_cuda.params import Scale
 from numbarope_cuda.primitives.memory import load_float32
 from numbarope_cuda.primitives.scalars import larger, like, reciprocal
 from numbarope_cuda.primitives.toolchain import device_function

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbarope_cuda.jobs import Angles, Indices, Positions, Sections, Strided
-from numbarope_cuda.kernels.lines import Index, locate, read
+from numbarope_cuda.kernels.indexing import Index, locate, read
+from numbarope_cuda.params import Angles, Indices, Positions, Sections, Strided
 from numbarope_cuda.primitives import lanes
 from numbarope_cuda.primitives.formats import vector_length
 from numbarope_cuda.primitives.indexing import Vectors, distance_to, vectors_in

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import types
 
-from numbarope_cuda.jobs import BACKWARD_BLOCK, WARP
+from numbarope_cuda.params import BACKWARD_BLOCK, WARP
 from numbarope_cuda.primitives.toolchain import assembly, primitive
 from numbarope_cuda.primitives.values import INT32, registers_of, values_of
 

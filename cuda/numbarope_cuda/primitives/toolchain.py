@@ -13,7 +13,7 @@ from numba.cuda.datamodel.models import OpaqueModel
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.dispatcher import CUDADispatcher
 
-from numbarope_cuda.jobs import Fixed, Format, Small
+from numbarope_cuda.params import Fixed, Format, Small
 from numbarope_cuda.variants import Variant, is_parameter, leaves
 
 P = ParamSpec("P")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from numbarope.torch._patching.rotations import (
     in_half_order,
     one_column_a_pair,
 )
-from numbarope.torch._patching.trials import agree, attempt, gradients_agree
+from numbarope.torch._patching.trials import FLOATS, agree, attempt, tolerance_of
+from numbarope.torch._patching.watch import ROTATION_OPS, Watch
 
 _LAYOUTS = {4: ("bhsd", "bshd"), 3: ("shd", "hsd")}
 
@@ -34,55 +35,89 @@ def call_of(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Ca
     return Call(name, heads, tables, constants, tuple(keywords.items()), table.ndim, widths)
 
 
+class _Outcome(NamedTuple):
+    heads: list[Tensor]
+    tables: list[Tensor]
+    results: tuple[Tensor, ...]
+    """None of them if the function fails."""
+
+
 def conventions(
     function: Callable[..., Any], call: Call, arguments: Sequence[Any]
 ) -> set[Rotation]:
-    """Each rotation that gives the function's results and gradients on these arguments."""
+    """Each rotation that gives the function's results and gradients on these arguments.
+
+    Raises:
+        Unverified: The function does something that no rotation does.
+    """
     heads = [x.detach().requires_grad_() for x in arguments[: call.heads]]
     tables = arguments[call.heads : call.heads + call.tables]
+    watch, keywords = Watch(ROTATION_OPS, [function]), dict(call.keywords)
 
-    def run(heads: Sequence[Tensor], tables: Sequence[Tensor]) -> Any:
-        results = attempt(function, *heads, *tables, *call.constants, **dict(call.keywords))
+    def run(of_heads: torch.dtype, of_tables: torch.dtype) -> _Outcome:
+        xs = [x.to(of_heads) for x in heads]
+        cast = [x.to(of_tables.to_complex() if x.is_complex() else of_tables) for x in tables]
+        results = watch.run(lambda: function(*xs, *cast, *call.constants, **keywords), xs + cast)
         results = results if call.heads == 2 else (results,)
         is_whole = isinstance(results, tuple) and len(results) == call.heads
-        return results if is_whole and all(isinstance(y, Tensor) for y in results) else ()
+        is_whole = is_whole and all(isinstance(y, Tensor) for y in results)
+        return _Outcome(xs, cast, results if is_whole else ())
 
-    def dtypes(of_heads: torch.dtype, of_tables: torch.dtype) -> set[torch.dtype]:
-        cast = [table if table.is_complex() else table.to(of_tables) for table in tables]
-        return {y.dtype for y in run([x.to(of_heads) for x in heads], cast)}
-
-    narrow, wide, results = torch.bfloat16, torch.float32, run(heads, tables)
-    mixed = dtypes(narrow, wide)
-    if len(mixed) != 1 or (dtypes(narrow, narrow), dtypes(wide, narrow)) != ({narrow}, {wide}):
+    wide = run(torch.float32, torch.float32)
+    if not wide.results:
         return set()
-    return {
-        rotation
-        for rotation in _candidates(call, heads[0].ndim, results[0], mixed == {wide})
-        if all(_gives(rotation, x, tables, y) for x, y in zip(heads, results, strict=True))
-    }
+    with torch.no_grad():
+        of_tables = (torch.float32, torch.float64) if call.tables == 1 else FLOATS
+        outcomes = {pair: run(*pair) for pair in itertools.product(FLOATS, of_tables)}
+    widens = any(y.dtype is torch.float32 for y in outcomes[torch.bfloat16, torch.float32].results)
+    found = set()
+    for rotation in _candidates(call, wide.results, widens):
+        if _gives(rotation, wide, torch.float32, torch.float32) and all(
+            watch.gradients_agree(y, _formula(rotation, x, wide.tables), [x])
+            for x, y in zip(wide.heads, wide.results, strict=True)
+        ):
+            dtypes = [
+                pair for pair, outcome in outcomes.items() if _gives(rotation, outcome, *pair)
+            ]
+            found.add(rotation._replace(dtypes=frozenset(dtypes)))
+    return found
 
 
-def _candidates(call: Call, rank: int, result: Tensor, widens: bool) -> Iterator[Rotation]:
-    choices = (_LAYOUTS[rank], get_args(Columns), get_args(Pairing), (False, True))
-    for layout, columns, pairing, at_end in itertools.product(*choices):
-        tokens_outermost = layout == "bhsd" and not result.is_contiguous()
-        yield Rotation(call, layout, columns, pairing, at_end, widens, tokens_outermost)
-
-
-def _gives(rotation: Rotation, x: Tensor, tables: Sequence[Tensor], actual: Tensor) -> bool:
-    expected = attempt(_formula, rotation, x, tables)
-    return (
-        expected is not None and agree(actual, expected) and gradients_agree(actual, expected, [x])
+def _candidates(call: Call, results: Sequence[Tensor], widens: bool) -> Iterator[Rotation]:
+    """None unless the results lie in memory in a way that the ops can match."""
+    swapped = not all(y.is_contiguous() for y in results)
+    if swapped and not all(y.transpose(-3, -2).is_contiguous() for y in results):
+        return
+    choices = (
+        _LAYOUTS.get(results[0].ndim, ()),
+        get_args(Columns),
+        get_args(Pairing),
+        (False, True),
     )
+    for layout, columns, pairing, at_end in itertools.product(*choices):
+        yield Rotation(call, layout, columns, pairing, at_end, widens, swapped)
+
+
+def _gives(
+    rotation: Rotation, outcome: _Outcome, of_heads: torch.dtype, of_tables: torch.dtype
+) -> bool:
+    dtype = torch.promote_types(of_heads, of_tables) if rotation.widens else of_heads
+    for x, actual in itertools.zip_longest(outcome.heads, outcome.results):
+        expected = attempt(_formula, rotation, x.detach(), outcome.tables)
+        if expected is None:
+            return False
+        if not agree(actual, expected.to(dtype), tolerance_of(of_heads, of_tables)):
+            return False
+    return True
 
 
 def _formula(rotation: Rotation, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """What the patch would give, in torch's own ops. It raises if the shapes don't fit."""
-    factors = torch.complex(*one_column_a_pair(rotation, tables))
+    factors = torch.complex(*[table.float() for table in one_column_a_pair(rotation, tables)])
     factors = factors.unsqueeze(rotation.layout.index("h") - x.ndim)
     dim = 2 * factors.shape[-1]
     start = x.shape[-1] - dim if rotation.at_end else 0
-    x = in_half_order(x) if rotation.pairing == "interleaved to half" else x
+    x = in_half_order(x.float()) if rotation.pairing == "interleaved to half" else x.float()
     before, channels, after = torch.split(x, [start, dim, x.shape[-1] - start - dim], dim=-1)
     if rotation.pairing == "interleaved":
         pairs = torch.complex(channels[..., ::2], channels[..., 1::2]) * factors

@@ -236,6 +236,11 @@ def cuEventSynchronize(event: Word):
     machine.finish(lookup(event, Event).awaited)
 
 
+def cuEventQuery(event: Word):
+    machine.unsafe_call()
+    require(machine.is_finished(lookup(event, Event).awaited), Code.NOT_READY)
+
+
 def cuEventElapsedTime(milliseconds: POINTER(c_float), start: Word, end: Word):
     times = [lookup(event, Event).time for event in (start, end)]
     require(None not in times, Code.INVALID_HANDLE)

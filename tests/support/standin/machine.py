@@ -25,6 +25,7 @@ class Code(enum.IntEnum):
     NO_BINARY_FOR_GPU = 209
     INVALID_HANDLE = 400
     NOT_FOUND = 500
+    NOT_READY = 600
     ILLEGAL_ADDRESS = 700
     NOT_SUPPORTED = 801
     STREAM_CAPTURE_UNSUPPORTED = 900
@@ -254,6 +255,10 @@ def finish(numbers):
     for number in sorted(numbers):
         if _backlog and number in _backlog.work:
             _backlog.work.pop(number)[1]()
+
+
+def is_finished(numbers):
+    return not _backlog or _backlog.work.keys().isdisjoint(numbers)
 
 
 def finish_device():

@@ -81,6 +81,13 @@ def _empty_strided(shape, strides, *, dtype, device, **_):
     return _on_gpu(torch.empty_strided(shape, strides, dtype=dtype), device)
 
 
+def _external_stream(handle, ordinal):
+    """torch tells a foreign stream from one of its own numbers by the lowest bit."""
+    if handle % 2:
+        raise RuntimeError("invalid StreamId")
+    return handle
+
+
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("empty.memory_format", _empty, "CUDA")
 _library.impl("empty_strided", _empty_strided, "CUDA")
@@ -89,4 +96,4 @@ torch._C._cuda_getCurrentRawStream = lambda ordinal: current.stream
 torch.cuda._lazy_init = lambda: None
 torch.cuda.stream = on_stream
 torch.cuda.default_stream = lambda ordinal: 0
-torch.cuda.get_stream_from_external = lambda handle, ordinal: handle
+torch.cuda.get_stream_from_external = _external_stream

@@ -1,0 +1,1 @@
+"""`numbarope verify`: its cases and their inputs, the workers that run them, and its report."""

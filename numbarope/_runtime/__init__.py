@@ -1,0 +1,1 @@
+"""Remembers plans and runs them. Start at `dispatch.run`."""

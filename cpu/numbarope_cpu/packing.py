@@ -33,8 +33,6 @@ from numbarope_cpu.variants import MAX_TILE, head_variant, part_variant
 _SHORT_TILE = 4
 # Widening a weight takes a pass of its own, which fewer rows than this do not repay.
 _MIN_ROWS_TO_WIDEN = 4
-# From this width on, a widened weight crowds the first-level cache, which slows a large call.
-_WIDE = 4096
 _ZEROS = HostMemory(bytes(MAX_HEAD_DIM * WORD))
 """What a head kernel reads in place of an absent weight."""
 
@@ -50,7 +48,7 @@ def row_params(plan: RowPlan, work: Work, large: int) -> tuple[object, ...]:
         upstream=gradient.upstream if gradient else None,
     )
     results = dict(
-        target=plan.target, summed=plan.summed, gate_gradient=gradient.gate if gradient else None
+        summed=plan.summed, target=plan.target, gate_gradient=gradient.gate if gradient else None
     )
     others = dict(
         weight=plan.weight,
@@ -72,12 +70,14 @@ def row_params(plan: RowPlan, work: Work, large: int) -> tuple[object, ...]:
             step, *strides = [*reversed(operand.strides), *[0] * len(sizes)][: len(sizes) + 1]
             streams = name in results and large * _stores(operand, read, dense, [width])
             records.append((RowArray(operand.address, step, streams), *strides))
+            # Two streams that start at the same place in their pages can be ten times as slow.
+            large *= streams == CACHED
     params = RowParams(
         work=work,
         rows=math.prod(sizes),
         axes=len(sizes),
         groups=sizes[-1] if plan.weight and len(plan.weight.shape) > 1 else 1,
-        widens_gain=(math.prod(sizes) >= _MIN_ROWS_TO_WIDEN) & ((large == 0) | (width < _WIDE)),
+        widens_gain=math.prod(sizes) >= _MIN_ROWS_TO_WIDEN,
         split_stride=math.prod(partials.shape[1:]) * ITEMSIZE[partials.dtype] if partials else 0,
         eps=plan.norm.eps,
         weight_offset=plan.norm.weight_offset,

@@ -3,6 +3,7 @@
 Kernels must be right without it: `jit` uses Numba's own pipeline if this one does not work.
 """
 
+import copy
 import functools
 from typing import Any
 
@@ -26,10 +27,8 @@ class ShortCompiler(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("step")
         for each in (
-            untyped_passes.TranslateByteCode,
+            _CopyIR,
             untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
-            _ReplaceGlobals,
             FoldFixed,
             typed_passes.NopythonTypeInference,
             typed_passes.AnnotateTypes,
@@ -99,24 +98,36 @@ class _Unlinked(codegen.JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _ReplaceGlobals(FunctionPass):  # type: ignore[misc]
-    _name = "numbarope_replace_globals"
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _CopyIR(FunctionPass):  # type: ignore[misc]
+    """A step's bytecode is translated once, however many variants it is compiled for."""
+
+    _name = "numbarope_copy_ir"
 
     def __init__(self) -> None:
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for each in block.find_insts(ir.Assign):
-                if not isinstance(each.value, ir.Global):
-                    continue
-                if each.value.value is range:
-                    each.value = ir.Global("plain_range", plain_range, each.loc)
-                elif type(each.value.value) is int:
-                    # A variable that is assigned a global could never hold another number.
-                    each.value = ir.Const(each.value.value, each.loc)
+        state.func_ir = function = _translated(state.func_id.func).copy()
+        function.func_id = state.func_id
+        for block in function.blocks.values():
+            block.body = [*map(copy.copy, block.body)]
         return True
+
+
+@functools.cache
+def _translated(step: Any) -> Any:
+    function = compiler.run_frontend(step)
+    for block in function.blocks.values():
+        for each in block.find_insts(ir.Assign):
+            if not isinstance(each.value, ir.Global):
+                continue
+            if each.value.value is range:
+                each.value = ir.Global("plain_range", plain_range, each.loc)
+            elif type(each.value.value) is int:
+                # A variable that is assigned a global could never hold another number.
+                each.value = ir.Const(each.value.value, each.loc)
+    return function
 
 
 class _Remembering:

@@ -30,7 +30,7 @@ from numbarope_cpu.thread_group import Work
 from numbarope_cpu.variants import MAX_TILE, head_variant, part_variant
 
 # A tile is as long as its scratch allows only where ranges run along it. Angles then stay in cache.
-_SHORT_TILE = 4
+_SHORT_TILE = 8
 # Widening a weight takes a pass of its own, which fewer rows than this do not repay.
 _MIN_ROWS_TO_WIDEN = 4
 _ZEROS = HostMemory(bytes(MAX_HEAD_DIM * WORD))
@@ -138,6 +138,8 @@ def _head_part(plan: HeadPlan, part: Part, large: int) -> HeadPart:
         along_tokens=not (part.paged or part.across_heads)
         and (tokens > 1) & ((head_stride > token_stride) | (heads < 4)),
         streaming=large * _stores(part.target, [part.source], own.data.dense, own.lengths),
+        # While the data is in the cache, the sums that run ahead fetch it soon enough.
+        prefetches=large | (not own.shares_gain),
     )
 
 

@@ -93,6 +93,7 @@ class HeadPart(NamedTuple):
     along_tokens: int
     """Whether a range of heads is one head of many tokens, instead of one token's heads."""
     streaming: int
+    prefetches: int
 
 
 class Angles(NamedTuple):

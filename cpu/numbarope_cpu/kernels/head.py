@@ -1,25 +1,24 @@
 """Optional norm, optional rotation and store, for the heads of up to three tensors.
 
 A head has three segments: its pairs, and the channels in front of and behind them. It is read
-twice. Its squares are summed a batch of heads before it is stored, so that memory is read and
-written at an even pace.
+twice. The squares of one range of heads are summed while the range before it is stored, so that
+memory is read and written at an even pace.
 """
 
 from typing import NamedTuple
 
 from numbarope_cpu.kernels.indexing import (
-    Cursor,
     Tile,
-    cursor_at,
+    empty_range,
     following,
     head_place,
-    head_range,
-    least,
+    is_inside,
+    most,
     part_at,
     place_of,
-    range_count,
     target_range,
     tile_at,
+    token_and_head,
 )
 from numbarope_cpu.kernels.norm import (
     Weight,
@@ -33,7 +32,7 @@ from numbarope_cpu.kernels.norm import (
 from numbarope_cpu.kernels.quantize import load_scale, quantize
 from numbarope_cpu.kernels.reduce import add_block
 from numbarope_cpu.kernels.rotation import fill_angles, rotate
-from numbarope_cpu.layouts import Segment, Stored, VectorLayout
+from numbarope_cpu.layouts import Segment, VectorLayout
 from numbarope_cpu.params import HeadParams, HeadPart
 from numbarope_cpu.primitives.conversions import rounded
 from numbarope_cpu.primitives.jit import njit
@@ -50,7 +49,7 @@ from numbarope_cpu.primitives.rows import (
 from numbarope_cpu.primitives.scalars import rarely
 from numbarope_cpu.primitives.scratch import Workspace, new_sums, number_at, scratch
 from numbarope_cpu.primitives.vectors import filled
-from numbarope_cpu.variants import MAX_BATCH, HeadVariant, PartVariant
+from numbarope_cpu.variants import HeadVariant, PartVariant
 
 # A larger gain times a cos could overflow where the result does not.
 _MAX_FOLDED_GAIN = 2.0**32
@@ -73,43 +72,6 @@ class Weights(NamedTuple):
     back: Weight
     folded: bool
     """Whether the gains of the pairs are in the angles already."""
-
-
-class Sums(NamedTuple):
-    """The sums of squares of the heads that come next. A head's slot is used again after it."""
-
-    squares: Rows
-    inverses: Rows
-    slots: int
-    slot: int
-    ahead: Cursor
-    unsummed: int
-
-
-@njit
-def start_sums(stored: Stored, batch: int, part: HeadPart, tile: Tile, squares: Rows) -> Sums:
-    """Sum the first batch of a tile's heads."""
-    ahead, count = cursor_at(part, part.source, tile, 0), tile.length * part.heads
-    slots = least(batch, count)
-    for slot in range(slots):
-        head = rows_at((ahead.address, 0, part.source.strides.step, 0), stored)
-        squares[slot, 0], ahead = row_squares(stored.layout, head), following(ahead)
-    return Sums(squares, skip(squares, MAX_BATCH), slots, 0, ahead, count - slots)
-
-
-@njit
-def next_inverse_rms(stored: Stored, part: HeadPart, eps: float, sums: Sums) -> tuple[float, Sums]:
-    """That of the next head, in whose place the head a batch later is summed."""
-    squares, inverses, slots, slot, ahead, unsummed = sums
-    if slot == 0:
-        inverse_rms(squares, slots, stored.layout.inv_length, eps, inverses)
-    if unsummed > 0:
-        head = rows_at((ahead.address, 0, part.source.strides.step, 0), stored)
-        squares[slot, 0] = row_squares(stored.layout, head)
-    after = slot + 1 if slot + 1 < slots else 0
-    return number_at(inverses, slot), Sums(
-        squares, inverses, slots, after, following(ahead), unsummed - 1
-    )
 
 
 @njit
@@ -154,7 +116,7 @@ def write_pairs(variant: PartVariant, head: Head, weight: Weight, folded: bool) 
         pairs_of(head.source, variant.rotating),
         pairs_of(head.target, variant.rotating),
     )
-    for pair in range(0, variant.pairs, variant.layout.lanes):
+    for pair in range(0, variant.pairs, variant.rotating.layout.lanes):
         a, b = source[pair]
         if variant.normalized:
             a = rounded(a * head.inv_rms, variant.rounding)
@@ -229,41 +191,47 @@ def forward(
         back = weight
     if variant.folds_gain:
         matrices = scratch(workspace, variant.areas.matrices)
-        folded, angles = (
-            fold_gain(variant.rotating, weight, angles, tile.length, matrices),
-            matrices,
-        )
+        folded = fold_gain(variant.rotating, weight, angles, tile.length, matrices)
+        angles = matrices
     if variant.shares_gain:
-        sums = start_sums(variant.data_rows, variant.batch, part, tile, new_sums(variant.layout))
-    fetched = cursor_at(
-        part, part.source, tile, part.heads if variant.across_heads else variant.rows_ahead
-    )
+        squares, inverses = new_sums(variant.layout), new_sums(variant.layout)
 
-    for nth in range(range_count(part, tile)):
-        heads = head_range(part, tile, nth)
+    heads = empty_range(tile)
+    while is_inside(part, tile, heads):
+        ahead = following(part, tile, heads, variant.batch)
         places = target_range(params.slots, part, heads)
         source = rows_at(head_place(part, part.source, heads, 0), variant.data_rows)
         target = rows_at(head_place(part, part.target, places, part.streaming), variant.target_rows)
+        # The range that is read for the first time, and the one after it.
+        new = ahead if variant.shares_gain else heads
+        later = following(part, tile, new, variant.batch)
+        new_rows = rows_at(head_place(part, part.source, new, 0), variant.data_rows)
+        later_rows = rows_at(head_place(part, part.source, later, 0), variant.data_rows)
+        if variant.shares_gain:
+            inverse_rms(squares, heads.length, variant.layout.inv_length, params.eps, inverses)
+            unsummed = new.length if is_inside(part, tile, new) else 0
         if variant.across_heads:
             inv_rms = token_inverse_rms(variant.layout, source, places.length, params.eps)
-        # Padding is not stored, but the sums must keep their step.
-        for row in range(heads.length if variant.shares_gain else places.length):
-            prefetch_row(fetched.address, variant.data_rows)
-            fetched = following(fetched)
-            if variant.shares_gain:
-                inv_rms, sums = next_inverse_rms(variant.data_rows, part, params.eps, sums)
-            if places.length:
-                own_angles = skip(angles, (row if part.along_tokens else nth) * variant.angle_rows)
-                scale = (
-                    load_scale(part.scale, nth if part.along_tokens else row)
-                    if variant.cache
-                    else 1.0
-                )
+
+        for row in range(most(heads.length, ahead.length)):
+            if part.prefetches:
+                # Half a range ahead, or a whole one where all of it is summed first.
+                fetched = row if variant.across_heads else row - new.length // 2
+                prefetch_row(later_rows if fetched >= 0 else skip(new_rows, new.length), fetched)
+            if variant.shares_gain and row < unsummed:
+                squares[row, 0] = row_squares(variant.layout, skip(new_rows, row))
+            if row < places.length:
+                token, number = token_and_head(part, tile, heads, row)
+                if variant.shares_gain:
+                    inv_rms = number_at(inverses, row)
+                scale = load_scale(part.scale, number) if variant.cache else 1.0
+                own_angles = skip(angles, token * variant.angle_rows)
                 head = Head(skip(source, row), skip(target, row), own_angles, inv_rms, scale)
                 if variant.across_heads:
-                    write_head(variant, head, own_weights(variant, weight, row))
+                    write_head(variant, head, own_weights(variant, weight, number))
                 else:
                     write_head(variant, head, Weights(front, weight, back, folded))
+        heads = ahead
 
 
 @njit

@@ -6,17 +6,16 @@ A thread takes whole splits of the tokens, and writes one partial weight gradien
 from numbarope_cpu.kernels.head import Head, Weights, write_head
 from numbarope_cpu.kernels.indexing import (
     Tile,
-    cursor_at,
+    empty_range,
     following,
     head_place,
-    head_range,
-    least,
+    is_inside,
     locate,
     part_at,
     place_of,
-    range_count,
     split_range,
     tile_at,
+    token_and_head,
 )
 from numbarope_cpu.kernels.norm import (
     Weight,
@@ -60,37 +59,35 @@ def backward(
     partial = rows_at(partial_place(part, split), variant.partial_rows)
     rotated = window(scratch(workspace, variant.areas.upstream), variant.whole)
     squares, inverses = new_sums(layout), new_sums(layout)
-    next_source = cursor_at(part, part.source, tile, variant.rows_ahead)
-    next_upstream = cursor_at(part, part.upstream, tile, variant.rows_ahead)
 
-    for nth in range(range_count(part, tile)):
-        heads = head_range(part, tile, nth)
-        sources = rows_at(head_place(part, part.source, heads, 0), variant.data_rows)
+    heads = following(part, tile, empty_range(tile), variant.batch)
+    while is_inside(part, tile, heads):
+        ahead = following(part, tile, heads, variant.batch)
+        source = rows_at(head_place(part, part.source, heads, 0), variant.data_rows)
         upstream = rows_at(head_place(part, part.upstream, heads, 0), variant.data_rows)
         target = rows_at(head_place(part, part.target, heads, part.streaming), variant.data_rows)
-        for first in range(0, heads.length, variant.batch):
-            source, count = skip(sources, first), least(variant.batch, heads.length - first)
-            for row in range(count):
-                prefetch_row(next_source.address, variant.data_rows)
-                prefetch_row(next_upstream.address, variant.data_rows)
-                next_source, next_upstream = following(next_source), following(next_upstream)
-                own_angles = skip(angles, 2 * (first + row if part.along_tokens else nth))
-                head = Head(skip(upstream, first + row), skip(rotated, row), own_angles, 1.0, 1.0)
-                write_head(variant.without_norm, head, Weights(gain, gain, gain, True))
-                squares[row, 0] = row_squares(layout, skip(source, row))
-            inverse_rms(squares, count, layout.inv_length, params.eps, inverses)
+        next_source = rows_at(head_place(part, part.source, ahead, 0), variant.data_rows)
+        next_upstream = rows_at(head_place(part, part.upstream, ahead, 0), variant.data_rows)
+        for row in range(heads.length):
+            token, _ = token_and_head(part, tile, heads, row)
+            head = Head(skip(upstream, row), skip(rotated, row), skip(angles, 2 * token), 1.0, 1.0)
+            write_head(variant.without_norm, head, Weights(gain, gain, gain, True))
+            squares[row, 0] = row_squares(layout, skip(source, row))
+        inverse_rms(squares, heads.length, layout.inv_length, params.eps, inverses)
 
-            for row in range(count):
-                inv_rms = number_at(inverses, row)
-                overlap = mean_overlap(layout, source, rotated, gain, row, inv_rms)
-                for column in range(0, layout.length, layout.lanes):
-                    normalized, incoming = source[row, column] * inv_rms, rotated[row, column]
-                    gained = incoming * load_gain(gain, 0, column)
-                    result = input_gradient(normalized, gained, overlap, inv_rms)
-                    target[first + row, column] = result
-                    if part.partials.address:
-                        weighed = rounded(normalized, variant.rounding)
-                        partial[column] = fma(incoming, weighed, partial[column])
+        for row in range(heads.length):
+            prefetch_row(next_source, row)
+            prefetch_row(next_upstream, row)
+            inv_rms = number_at(inverses, row)
+            overlap = mean_overlap(layout, source, rotated, gain, row, inv_rms)
+            for column in range(0, layout.length, layout.lanes):
+                normalized, incoming = source[row, column] * inv_rms, rotated[row, column]
+                gained = incoming * load_gain(gain, 0, column)
+                target[row, column] = input_gradient(normalized, gained, overlap, inv_rms)
+                if part.partials.address:
+                    weighed = rounded(normalized, variant.rounding)
+                    partial[column] = fma(incoming, weighed, partial[column])
+        heads = ahead
 
 
 @njit

@@ -1,8 +1,8 @@
 """Where a thread finds its data.
 
 A row kernel walks over ranges of evenly spaced rows. A head kernel takes tokens in tiles, and cuts
-each part of a tile into ranges of evenly spaced heads: one token's heads, or one head's tokens,
-whichever follows memory.
+each part of a tile into short ranges of evenly spaced heads: some of one token's heads, or of one
+head's tokens, whichever follows memory.
 """
 
 from typing import NamedTuple
@@ -50,22 +50,15 @@ class HeadRange(NamedTuple):
     length: int
 
 
-class Cursor(NamedTuple):
-    """A place in the walk over all the heads of a tile, which can run ahead of the kernel's."""
-
-    address: int
-    left: int
-    """In its range, this head included."""
-    length: int
-    to_head: int
-    to_range: int
-    """The bytes from a range's last head to the next range."""
-
-
 @njit
 def least(a: int, b: int) -> int:
     """Numba's own `min` would go through its full, slow pipeline."""
     return a if a < b else b
+
+
+@njit
+def most(a: int, b: int) -> int:
+    return a if a > b else b
 
 
 @njit
@@ -125,15 +118,36 @@ def tile_at(params: HeadParams, first: int, last: int, longest: int) -> Tile:
 
 
 @njit
-def range_count(part: HeadPart, tile: Tile) -> int:
-    return part.heads if part.along_tokens else tile.length
+def empty_range(tile: Tile) -> HeadRange:
+    """The one before a tile's first."""
+    return HeadRange(tile.batch, tile.token, 0, 0)
 
 
 @njit
-def head_range(part: HeadPart, tile: Tile, nth: int) -> HeadRange:
+def following(part: HeadPart, tile: Tile, heads: HeadRange, longest: int) -> HeadRange:
+    """The next range, which may lie past the tile."""
+    batch, token, head, length = heads
     if part.along_tokens:
-        return HeadRange(tile.batch, tile.token, nth, tile.length)
-    return HeadRange(tile.batch, tile.token + nth, 0, part.heads)
+        token, end = token + length, tile.token + tile.length
+        if token == end:
+            token, head = tile.token, head + 1
+        return HeadRange(batch, token, head, least(longest, end - token))
+    head += length
+    if head == part.heads:
+        token, head = token + 1, 0
+    return HeadRange(batch, token, head, least(longest, part.heads - head))
+
+
+@njit
+def is_inside(part: HeadPart, tile: Tile, heads: HeadRange) -> bool:
+    return heads.head < part.heads and heads.token < tile.token + tile.length
+
+
+@njit
+def token_and_head(part: HeadPart, tile: Tile, heads: HeadRange, row: int) -> tuple[int, int]:
+    """Those of one row of a range. The token counts from the tile's first."""
+    tokens = row * part.along_tokens
+    return heads.token - tile.token + tokens, heads.head + row - tokens
 
 
 @njit
@@ -143,7 +157,7 @@ def target_range(slots: Array, part: HeadPart, heads: HeadRange) -> HeadRange:
         return heads
     slot = read_index(slots, 0, 0, heads.token)
     length = heads.length if slot >= 0 else 0
-    return HeadRange(slot // part.block_size, slot % part.block_size, 0, length)
+    return HeadRange(slot // part.block_size, slot % part.block_size, heads.head, length)
 
 
 @njit
@@ -155,22 +169,3 @@ def head_place(part: HeadPart, array: Array, heads: HeadRange, streaming: int) -
 @njit
 def place_of(array: Array) -> Place:
     return array.address, array.strides.inner, array.strides.step, 0
-
-
-@njit
-def cursor_at(part: HeadPart, array: Array, tile: Tile, count: int) -> Cursor:
-    """At the head that comes `count` after the tile's first. It need not exist."""
-    length, to_range, to_head = part.heads, array.strides.middle, array.strides.inner
-    if part.along_tokens:
-        length, to_range, to_head = tile.length, to_head, to_range
-    ranges, heads = count // length, count % length
-    address = locate(array, tile.batch, tile.token, 0) + ranges * to_range + heads * to_head
-    return Cursor(address, length - heads, length, to_head, to_range - (length - 1) * to_head)
-
-
-@njit
-def following(cursor: Cursor) -> Cursor:
-    address, left, length, to_head, to_range = cursor
-    if left > 1:
-        return Cursor(address + to_head, left - 1, length, to_head, to_range)
-    return Cursor(address + to_range, length, length, to_head, to_range)

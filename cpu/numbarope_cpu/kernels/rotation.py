@@ -6,7 +6,7 @@ from numbarope_cpu.kernels.indexing import Tile, locate, place_of, read_index
 from numbarope_cpu.params import Angles, Array
 from numbarope_cpu.primitives.fixed import fixed
 from numbarope_cpu.primitives.jit import njit
-from numbarope_cpu.primitives.rows import Place, Rows, rows_at
+from numbarope_cpu.primitives.rows import Place, Rows, rows_at, window
 from numbarope_cpu.primitives.vectors import (
     ByDtype,
     Vector,
@@ -63,7 +63,6 @@ def table_row(table: Array, axis: int, batch: int, position: int) -> Place:
 @njit
 def angles_of(variant: AngleVariant, angles: Angles, batch: int, token: int, pair: int) -> CosSin:
     """Those of one vector of pairs. Each later axis takes over its own pairs from the first."""
-    pair_axes = rows_at((angles.pair_axes, 0, 0, 0), variant.axis_rows)
     position = load_position(angles, 0, batch, token)
     if variant.tables:
         cos = rows_at(table_row(angles.cos, 0, batch, position), variant.cos_rows)[pair]
@@ -71,14 +70,16 @@ def angles_of(variant: AngleVariant, angles: Angles, batch: int, token: int, pai
     else:
         positions = filled(variant.turn_rows.layout, position)
 
-    for axis in range(1, angles.axes):
-        position, taken = load_position(angles, axis, batch, token), pair_axes[pair] == axis
-        if variant.tables:
-            cos_row = rows_at(table_row(angles.cos, axis, batch, position), variant.cos_rows)
-            sin_row = rows_at(table_row(angles.sin, axis, batch, position), variant.sin_rows)
-            cos, sin = where(taken, cos_row[pair], cos), where(taken, sin_row[pair], sin)
-        else:
-            positions = where(taken, position, positions)
+    if variant.several_axes:
+        pair_axes = rows_at((angles.pair_axes, 0, 0, 0), variant.axis_rows)
+        for axis in range(1, angles.axes):
+            position, taken = load_position(angles, axis, batch, token), pair_axes[pair] == axis
+            if variant.tables:
+                cos_row = rows_at(table_row(angles.cos, axis, batch, position), variant.cos_rows)
+                sin_row = rows_at(table_row(angles.sin, axis, batch, position), variant.sin_rows)
+                cos, sin = where(taken, cos_row[pair], cos), where(taken, sin_row[pair], sin)
+            else:
+                positions = where(taken, position, positions)
 
     if not variant.tables:
         # The product wraps, which drops the whole turns exactly.
@@ -88,8 +89,9 @@ def angles_of(variant: AngleVariant, angles: Angles, batch: int, token: int, pai
 
 
 @njit
-def fill_angles(variant: AngleVariant, angles: Angles, tile: Tile, target: Rows) -> None:
+def fill_angles(variant: AngleVariant, angles: Angles, tile: Tile, rows: Rows) -> None:
     """Write a row of cos and a row of sin for each token, which then serve all its heads."""
+    target = window(rows, variant.in_scratch)
     for token in range(tile.length):
         for pair in range(0, variant.layout.length, variant.layout.lanes):
             cos, sin = angles_of(variant, angles, tile.batch, tile.token + token, pair)

@@ -1,7 +1,7 @@
 """IR that moves one vector of bits to or from memory: whole, as a tail, or element by element."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -54,57 +54,73 @@ def store(builder: Any, extents: Sequence[Extent], vectors: Sequence[Any], strea
     They share one test of `streaming` (see `RowsType`): with a branch between them, the second
     vector's operands would stay in registers, or spill, until the first is stored.
     """
-    first = extents[0]
-
-    def store_each(count: int, streamed_alignment: int) -> None:
-        for extent, bits in zip(extents, vectors, strict=True):
-            _store_one(builder, extent, shuffle(builder, bits, range(count)), streamed_alignment)
-
-    def stream_each(count: int) -> None:
-        if first.alignment == MIN_STREAMED_BYTES:
-            store_each(count, MIN_STREAMED_BYTES)
-            return
-        with builder.if_else(_is(builder, streaming, STREAMED)) as (wide, narrow):
-            with wide:
-                store_each(count, first.alignment)
-            with narrow:
-                store_each(count, MIN_STREAMED_BYTES)
 
     def emit(count: int) -> None:
-        if first.step is not None or first.alignment < MIN_STREAMED_BYTES:
-            store_each(count, 0)
-            return
-        with builder.if_else(_is(builder, streaming, CACHED)) as (through_the_cache, past_it):
-            with through_the_cache:
-                store_each(count, 0)
-            with past_it:
-                stream_each(count)
+        pieces: list[_Piece] = []
+        for extent, bits in zip(extents, vectors, strict=True):
+            if extent.step is None:
+                pieces += _pieces(builder, extent, bits, count)
+            else:
+                staging = cgutils.alloca_once_value(builder, bits)
+                _each_element(builder, extent, staging, count, gather=False)
+        if pieces:
+            _store_pieces(builder, pieces, extents[0].alignment, streaming)
 
-    _whole_or_tail(builder, first, emit)
+    _whole_or_tail(builder, extents[0], emit)
+
+
+class _Piece(NamedTuple):
+    bits: Any
+    pointer: Any
+    offset: int
+    """In bytes, from the start of its extent."""
+
+
+def _pieces(builder: Any, extent: Extent, bits: Any, count: int) -> Iterator[_Piece]:
+    """Each has a power of two of lanes. LLVM would carry any other into a branch as scalars."""
+    first = 0
+    while first < count:
+        lanes = min(extent.at_once, 1 << (count - first).bit_length() - 1)
+        piece = shuffle(builder, bits, range(first, first + lanes))
+        offset = first * extent.element.width // 8
+        pointer = builder.gep(extent.pointer, [I64(offset)])
+        yield _Piece(piece, builder.bitcast(pointer, piece.type.as_pointer()), offset)
+        first += lanes
+
+
+def _store_pieces(builder: Any, pieces: Sequence[_Piece], alignment: int, streaming: Any) -> None:
+    def store_each() -> None:
+        for bits, pointer, _ in pieces:
+            builder.store(bits, pointer, align=1)
+
+    def stream_each(alignment: int) -> None:
+        """LLVM cuts each piece into stores of at most `alignment` bytes."""
+        for bits, pointer, offset in pieces:
+            instruction = builder.store(bits, pointer, align=math.gcd(alignment, offset))
+            instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    def stream_wide_or_narrow() -> None:
+        with builder.if_else(_is(builder, streaming, STREAMED)) as (wide, narrow):
+            with wide:
+                stream_each(alignment)
+            with narrow:
+                stream_each(MIN_STREAMED_BYTES)
+
+    if alignment < MIN_STREAMED_BYTES:
+        store_each()
+        return
+    with builder.if_else(_is(builder, streaming, CACHED)) as (through_the_cache, past_it):
+        with through_the_cache:
+            store_each()
+        with past_it:
+            if alignment > MIN_STREAMED_BYTES:
+                stream_wide_or_narrow()
+            else:
+                stream_each(alignment)
 
 
 def _is(builder: Any, streaming: Any, kind: int) -> Any:
     return builder.icmp_signed("==", streaming, I64(kind))
-
-
-def _store_one(builder: Any, extent: Extent, bits: Any, streamed_alignment: int) -> None:
-    """With an alignment it streams, and LLVM cuts it into stores of at most that many bytes."""
-    count, itemsize = bits.type.count, extent.element.width // 8
-    if extent.step is not None:
-        _each_element(
-            builder, extent, cgutils.alloca_once_value(builder, bits), count, gather=False
-        )
-        return
-    for first in range(0, count, extent.at_once):
-        piece = shuffle(builder, bits, range(first, min(first + extent.at_once, count)))
-        pointer = builder.gep(extent.pointer, [I64(first * itemsize)])
-        pointer = builder.bitcast(pointer, piece.type.as_pointer())
-        alignment = (
-            math.gcd(streamed_alignment, first * itemsize) if streamed_alignment else itemsize
-        )
-        instruction = builder.store(piece, pointer, align=alignment)
-        if streamed_alignment:
-            instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
 def prefetch(builder: Any, pointer: Any, size: int) -> None:

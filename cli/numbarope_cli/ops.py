@@ -31,7 +31,7 @@ def rms_norm_backward(
     """
     options = ("rows_backward", ("rms_norm", round_before_weight), weight_grad)
     inputs = (x, None, weight, upstream, upstream_sum, eps, weight_offset)
-    dx, narrow, _, dweight = run_and_sum_partials(options, inputs)
+    dx, narrow, _, dweight = run_and_sum_partials(options, inputs, _total)
     return (dx, dweight) if narrow is None else (dx, dweight, narrow)
 
 
@@ -52,7 +52,7 @@ def gated_rms_norm_backward(
     forward = RowOptions("gated_rms_norm", round_before_weight, gate_first, activation=activation)
     options = ("rows_backward", forward, weight_grad)
     inputs = (x, gate, weight, upstream, None, eps, weight_offset)
-    dx, _, dgate, dweight = run_and_sum_partials(options, inputs)
+    dx, _, dgate, dweight = run_and_sum_partials(options, inputs, _total)
     return dx, dgate, dweight
 
 
@@ -76,8 +76,13 @@ def rms_norm_rope_backward(
     forward = ("rms_norm_rope_qk", form, layout, out_layout, False, round_before_weight)
     pairs = [array for each in (xs, weights, upstreams) for array in (*each, None)[:2]]
     inputs = (*pairs, eps, weight_offset, positions, offset, *angles)
-    results = run_and_sum_partials(("heads_backward", forward, weight_grad), inputs)
+    results = run_and_sum_partials(("heads_backward", forward, weight_grad), inputs, _total)
     return tuple(results[:count]), tuple(results[2 : 2 + count])
+
+
+def _total(partials: Any) -> Any:
+    """Numba's device arrays can't sum, so theirs is taken on the host."""
+    return (partials if hasattr(partials, "sum") else partials.copy_to_host()).sum(0)
 
 
 _BACKWARD: dict[str, Callable[..., Any]] = {

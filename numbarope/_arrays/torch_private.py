@@ -68,9 +68,14 @@ def any_is_dtensor(values: Sequence[Any]) -> bool:
     return False
 
 
+def is_collective(value: Any) -> bool:
+    """Whether it is the result of a functional collective, which may still be on its way."""
+    return type(value).__name__ == "AsyncCollectiveTensor"
+
+
 def arrived(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that a functional collective fills, once it has. Others stay as they are."""
-    if type(tensor).__name__ != "AsyncCollectiveTensor":
+    if not is_collective(tensor):
         return tensor
     tensor.trigger_wait()  # type: ignore[attr-defined]
     return tensor.elem  # type: ignore[attr-defined, no-any-return]

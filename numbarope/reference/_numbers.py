@@ -9,6 +9,7 @@ from numbarope._arrays import to_numpy
 
 Exact = NDArray[np.float64]
 
+SMALLEST_SCALE = 2.0**-126
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 """The dtypes that saturate, and where."""
 

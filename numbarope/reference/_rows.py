@@ -6,6 +6,7 @@ import numpy as np
 
 from numbarope.reference._numbers import (
     LARGEST,
+    SMALLEST_SCALE,
     Exact,
     as_arithmetic,
     dtype_name,
@@ -14,8 +15,6 @@ from numbarope.reference._numbers import (
     saturated,
     stored,
 )
-
-_SMALLEST_SCALE = 2.0**-126
 
 
 def rms_norm(
@@ -195,7 +194,7 @@ def _quantize(
     if scale is not None:
         return saturated(norm / as_arithmetic(scale, like).item(), dtype), scale
     groups = by_group(norm, group_size)
-    scales = np.maximum(np.abs(groups).max(axis=-1) / LARGEST[dtype], _SMALLEST_SCALE)
+    scales = np.maximum(np.abs(groups).max(axis=-1) / LARGEST[dtype], SMALLEST_SCALE)
     if scale_dtype != "float32":
         scales = power_of_two_above(scales)
     return saturated(groups / scales[..., None], dtype).reshape(norm.shape), scales

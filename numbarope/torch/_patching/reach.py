@@ -13,6 +13,7 @@ from torch import nn
 
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _NEVER_A_MODELS = {"torch", "numpy", "numbarope", *sys.stdlib_module_names}
+_ON_ATTRIBUTES = ("_ATTR", "_METHOD")
 
 
 class Place(NamedTuple):
@@ -124,7 +125,7 @@ def _cells(function: types.FunctionType) -> list[Place]:
     return [Place(Cell(cell), "closure") for name, cell in cells if name != "__class__"]
 
 
-def _methods(cls: type, names: set[str]) -> Iterator[Place]:
+def _methods(cls: type, names: Iterable[str]) -> Iterator[Place]:
     """Each definition counts, since `super()` may lead to it."""
     for name in sorted(names):
         owners = [base for base in own_classes(cls) if name in vars(base)]
@@ -150,16 +151,20 @@ def instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
 
 
 def is_attribute(step: dis.Instruction) -> bool:
-    return step.opname.endswith(("_ATTR", "_METHOD"))
+    return step.opname.endswith(_ON_ATTRIBUTES)
 
 
-def global_names(function: Any) -> set[str]:
-    steps = instructions(function.__code__)
-    return {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
+def global_names(function: Any) -> frozenset[str]:
+    return _names(function.__code__, "_GLOBAL")
 
 
-def attribute_names(function: Any) -> set[str]:
-    return {step.argval for step in instructions(function.__code__) if is_attribute(step)}
+def attribute_names(function: Any) -> frozenset[str]:
+    return _names(function.__code__, _ON_ATTRIBUTES)
+
+
+@functools.lru_cache(maxsize=512)
+def _names(code: types.CodeType, endings: str | tuple[str, ...]) -> frozenset[str]:
+    return frozenset(step.argval for step in instructions(code) if step.opname.endswith(endings))
 
 
 def _strings(function: Any) -> set[str]:

@@ -39,7 +39,7 @@ _ZEROS = HostMemory(bytes(MAX_HEAD_DIM * WORD))
 
 def row_params(plan: RowPlan, work: Work, large: int) -> tuple[object, ...]:
     """`large` says whether the results will have left the cache before they are read."""
-    (*sizes, width), gradient, quantization = plan.source.shape, plan.gradient, plan.quantization
+    (*sizes, _), gradient, quantization = plan.source.shape, plan.gradient, plan.quantization
     partials = gradient.partials if gradient else None
     inputs = dict(
         source=plan.source,
@@ -56,8 +56,7 @@ def row_params(plan: RowPlan, work: Work, large: int) -> tuple[object, ...]:
         partials=partials._replace(strides=partials.strides[1:]) if partials else None,
         scales=quantization.computed if quantization else None,
     )
-    read = [operand for operand in inputs.values() if operand]
-    dense = all(operand.dense for operand in (inputs | results).values() if operand)
+    stores = _row_stores(results, [operand for operand in inputs.values() if operand], large)
     # Absent arrays share the first record.
     records, offsets = [(RowArray(0, 0, 0), *[0] * len(sizes))], {}
     first, record_size = (
@@ -68,10 +67,7 @@ def row_params(plan: RowPlan, work: Work, large: int) -> tuple[object, ...]:
         offsets[name] = first + record_size * len(records) if operand else first
         if operand:
             step, *strides = [*reversed(operand.strides), *[0] * len(sizes)][: len(sizes) + 1]
-            streams = name in results and large * _stores(operand, read, dense, [width])
-            records.append((RowArray(operand.address, step, streams), *strides))
-            # Two streams that start at the same place in their pages can be ten times as slow.
-            large *= streams == CACHED
+            records.append((RowArray(operand.address, step, stores.get(name, CACHED)), *strides))
     params = RowParams(
         work=work,
         rows=math.prod(sizes),
@@ -158,6 +154,23 @@ def _angles(rotation: Rotation | None, pair_axes: int) -> Angles:
         cos_scale=rotation.scale,
         sin_scale=-rotation.scale if rotation.inverse else rotation.scale,
     )
+
+
+def _row_stores(
+    results: dict[str, Operand | None], inputs: Sequence[Operand], large: int
+) -> dict[str, int]:
+    """Of two results, at most one is streamed, and only in whole lines.
+
+    Two streams that start at the same place in their pages can be ten times as slow, and a narrow
+    stream gains nothing beside ordinary stores.
+    """
+    present = {name: operand for name, operand in results.items() if operand}
+    dense, stores = all(each.dense for each in (*inputs, *present.values())), {}
+    for name, operand in present.items():
+        kind = large * _stores(operand, inputs, dense, operand.shape[-1:])
+        stores[name] = kind if len(present) == 1 else kind * (kind == STREAMED)
+        large *= stores[name] == CACHED
+    return stores
 
 
 def _stores(target: Operand, inputs: Sequence[Operand], dense: bool, lengths: Sequence[int]) -> int:

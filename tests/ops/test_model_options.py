@@ -20,6 +20,15 @@ def test_a_sandwich_norm_has_the_bits_of_its_two_calls(backend):
     assert_same_bits(residual, expected[1])
 
 
+@pytest.mark.parametrize("grouped", ["weight", "x_weight"])
+def test_either_weight_of_a_sandwich_norm_may_have_groups(backend, grouped):
+    x, residual = noise((2, 19, 3, 128), bfloat16)
+    weights = dict.fromkeys(["weight", "x_weight"], noise(128, bfloat16))
+    weights[grouped] = noise((3, 128), bfloat16)
+    expected, _ = nr.add_rms_norm(nr.rms_norm(x, weights["x_weight"]), residual, weights["weight"])
+    assert_same_bits(nr.add_rms_norm(x, residual, x_norm=True, **weights)[0], expected)
+
+
 def test_the_scaled_sum_is_rounded_once(ops):
     x, residual = np.full((2, 1, 128), [[[1 + 2**-12]], [[-1 - 2**-11]]], np.float32)
     _, summed = ops.add_rms_norm(x, residual, x_scale=1 + 2**-12)

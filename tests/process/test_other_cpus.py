@@ -41,7 +41,7 @@ def test_a_lesser_cpu_converts_exactly_and_keeps_the_bound(name, features):
 def test_kernels_keep_their_streaming_stores_and_convert_with_no_library(name, features, tmp_path):
     run(scenarios.write_object_files, str(tmp_path), **compiling_for(name, features))
     files = list(tmp_path.iterdir())
-    assert len(files) == 12
+    assert len(files) == 16
     for file in files:
         listing = subprocess.check_output(["objdump", "-d", file], text=True)
         assert "vmovnt" in listing, file.name

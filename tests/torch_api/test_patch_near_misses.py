@@ -61,6 +61,18 @@ def test_mask_in_a_buffer_still_zeroes_its_channels():
     assert not norm(spiked(2))[:, :4].any()
 
 
+def test_norm_with_an_equal_list_of_its_own_gets_its_own_trial():
+    usual = []
+
+    def after(module, y):
+        return y if module.options is usual else 2 * y
+
+    model = nn.Sequential(Norm(after=after, options=usual), Norm(after=after, options=[]))
+    expected = model(spiked(2))
+    assert "1 × Norm: left alone" in str(patch(model))
+    assert_close(model(spiked(2)), expected)
+
+
 def test_clamp_still_holds_a_channel_that_reaches_80():
     norm = Norm(after=lambda m, y: y.clamp(-20, 20))
     norm.weight.data.fill_(10)

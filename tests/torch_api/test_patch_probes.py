@@ -244,3 +244,9 @@ def test_probes_neither_heed_nor_change_the_callers_state():
         assert "2 × Qwen3Attention: rms_norm_rope_qk" in str(patch(model))
     assert torch.equal(torch.get_rng_state(), state)
     assert not calls
+
+
+def test_default_device_is_not_touched_even_if_it_does_not_exist():
+    model = nn.Sequential(nn.RMSNorm(64))
+    with torch.device("cuda:99"):
+        assert "RMSNorm: rms_norm" in str(patch(model))

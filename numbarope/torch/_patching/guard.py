@@ -97,16 +97,16 @@ def _equal(now: Any, then: Any) -> bool:
 
 def _noted(value: Any) -> tuple[Any, bool]:
     """What to compare with, and whether by value. Data is copied, since a list can grow."""
-    if value is not None and is_data(value):
+    if value is not None and _is_data(value):
         return copy.deepcopy(value), True
     return value, isinstance(value, types.MethodType)  # It is bound anew each time that it is read.
 
 
-def is_data(value: Any) -> bool:
+def _is_data(value: Any) -> bool:
     if type(value) is dict:
-        return is_data(list(value.items()))
+        return _is_data(list(value.items()))
     if type(value) in (tuple, list, set, torch.Size):
-        return all(map(is_data, value))
+        return all(map(_is_data, value))
     return isinstance(value, _SCALARS)
 
 

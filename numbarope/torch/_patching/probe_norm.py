@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from numbarope._arrays.torch_private import members
 from numbarope.torch._patching.binding import own_attributes
-from numbarope.torch._patching.guard import guard_of_norm, is_data
+from numbarope.torch._patching.guard import guard_of_norm
 from numbarope.torch._patching.norms import Norm, Verified, widens
 from numbarope.torch._patching.reach import own_classes
 from numbarope.torch._patching.trials import (
@@ -48,11 +48,16 @@ def settings(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules whose replicas would be alike."""
     tensors = [*module.named_parameters(), *module.named_buffers()]
     values = [
-        (name, value if is_data(value) else id(value))
+        (name, value if _is_number_or_shape(value) else id(value))
         for name, value in own_attributes(module).items()
     ]
     names = [name for named in members(module) for name in named]
     return type(module), repr(values), *names, *[(name, tensor.shape) for name, tensor in tensors]
+
+
+def _is_number_or_shape(value: Any) -> bool:
+    parts = value if type(value) in (tuple, torch.Size) else [value]
+    return all(isinstance(part, int | float | str) for part in parts)
 
 
 class _Trial(NamedTuple):

@@ -90,5 +90,10 @@ class Area(NamedTuple):
         return self.offset + -(-self.rows * self.stride // CACHE_LINE) * CACHE_LINE
 
 
+def power_of_two_below(count: int) -> int:
+    """The largest that is at most `count`."""
+    return 1 << (count.bit_length() - 1)
+
+
 def one_after_another(*areas: Area) -> list[Area]:
     return list(itertools.accumulate(areas, lambda last, area: area._replace(offset=last.end)))

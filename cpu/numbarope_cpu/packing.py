@@ -159,7 +159,7 @@ def _angles(rotation: Rotation | None, pair_axes: int) -> Angles:
 def _row_stores(
     results: dict[str, Operand | None], inputs: Sequence[Operand], large: int
 ) -> dict[str, int]:
-    """Of two results, at most one is streamed, and only in whole lines.
+    """Of two results, only the first that can be is streamed, and only in whole lines.
 
     Two streams that start at the same place in their pages can be ten times as slow, and a narrow
     stream gains nothing beside ordinary stores.
@@ -168,8 +168,8 @@ def _row_stores(
     dense, stores = all(each.dense for each in (*inputs, *present.values())), {}
     for name, operand in present.items():
         kind = large * _stores(operand, inputs, dense, operand.shape[-1:])
-        stores[name] = kind if len(present) == 1 else kind * (kind == STREAMED)
-        large *= stores[name] == CACHED
+        stores[name] = kind if len(present) == 1 else where(kind == STREAMED, STREAMED, CACHED)
+        large &= stores[name] == CACHED
     return stores
 
 

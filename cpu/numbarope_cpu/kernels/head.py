@@ -196,7 +196,7 @@ def forward(
     if variant.shares_gain:
         squares, inverses = new_sums(variant.layout), new_sums(variant.layout)
 
-    heads = empty_range(tile)
+    heads = empty_range(tile)  # The first pass stores nothing, and only sums the range ahead.
     while is_inside(part, tile, heads):
         ahead = following(part, tile, heads, variant.batch)
         places = target_range(params.slots, part, heads)
@@ -216,8 +216,9 @@ def forward(
         for row in range(most(heads.length, ahead.length)):
             if part.prefetches:
                 # Half a range ahead, or a whole one where all of it is summed first.
-                fetched = row if variant.across_heads else row - new.length // 2
-                prefetch_row(later_rows if fetched >= 0 else skip(new_rows, new.length), fetched)
+                fetched = row + (new.length if variant.across_heads else new.length // 2)
+                rows = new_rows if fetched < new.length else skip(later_rows, -new.length)
+                prefetch_row(rows, fetched)
             if variant.shares_gain and row < unsummed:
                 squares[row, 0] = row_squares(variant.layout, skip(new_rows, row))
             if row < places.length:

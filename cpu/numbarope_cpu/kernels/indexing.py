@@ -146,7 +146,7 @@ def is_inside(part: HeadPart, tile: Tile, heads: HeadRange) -> bool:
 @njit
 def token_and_head(part: HeadPart, tile: Tile, heads: HeadRange, row: int) -> tuple[int, int]:
     """Those of one row of a range. The token counts from the tile's first."""
-    tokens = row * part.along_tokens
+    tokens = row * part.along_tokens  # Unlike a branch, this leaves even steps from row to row.
     return heads.token - tile.token + tokens, heads.head + row - tokens
 
 

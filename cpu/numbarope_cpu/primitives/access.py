@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
+from numbarope_cpu.layouts import power_of_two_below
 from numbarope_cpu.params import CACHE_LINE, CACHED, MIN_STREAMED_BYTES, STREAMED
 from numbarope_cpu.primitives.vectors import I32, I64, shuffle
 
@@ -80,7 +81,7 @@ def _pieces(builder: Any, extent: Extent, bits: Any, count: int) -> Iterator[_Pi
     """Each has a power of two of lanes. LLVM would carry any other into a branch as scalars."""
     first = 0
     while first < count:
-        lanes = min(extent.at_once, 1 << (count - first).bit_length() - 1)
+        lanes = min(extent.at_once, power_of_two_below(count - first))
         piece = shuffle(builder, bits, range(first, first + lanes))
         offset = first * extent.element.width // 8
         pointer = builder.gep(extent.pointer, [I64(offset)])

@@ -123,16 +123,6 @@ def recording() -> bool:
     return torch.compiler.is_dynamo_compiling() or dispatch_modes() > 0 or tracing_before_dispatch()
 
 
-def has_hooks(module: Any) -> Any:
-    return (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch.nn.modules.module._has_any_global_hook()  # type: ignore[no-untyped-call]
-    )
-
-
 def members(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's own parameters, buffers and children, with those that are None or repeated."""
     return module._parameters, module._buffers, module._modules
@@ -161,6 +151,11 @@ def pre_hooks(module: Any) -> Any:
     ):
         return None
     return tuple(module._forward_pre_hooks.values())
+
+
+def has_hooks(module: Any) -> bool:
+    hooks = pre_hooks(module)
+    return hooks is None or len(hooks) > 0
 
 
 def compiler_is_loaded() -> bool:
